@@ -1,0 +1,34 @@
+"""Amounts of memory, as people write them."""
+
+from __future__ import annotations
+
+import numbers
+import re
+from decimal import Decimal
+
+from hal_core.contract.errors import ArgumentError
+
+_SIZE = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)\s*(?:([kmgt])(i?))?(b?)")
+
+
+def parse_size(value: object, what: str) -> int:
+    """Return the bytes in a count or a text such as "8GiB". GB is 10**9; GiB and G are 2**30."""
+    if isinstance(value, str):
+        match = _SIZE.fullmatch(value.strip().lower())
+        if match:
+            number, prefix, binary, unit = match.groups()
+            base = 1000 if unit and not binary else 1024
+            return int(Decimal(number) * base ** (" kmgt".index(prefix or " ")))
+    elif isinstance(value, numbers.Real) and type(value) is not bool and 0 <= float(value) < 2**63:
+        return int(value) if isinstance(value, numbers.Integral) else int(float(value))
+    raise ArgumentError(
+        f'{what} is {value!r}, but must be a number of bytes or a size such as "512MiB" or "8GiB".'
+    )
+
+
+def format_size(nbytes: int) -> str:
+    """Return a short text such as "1.5 GiB"."""
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if nbytes >= 1 << power:
+            return f"{nbytes / (1 << power):.1f} {unit}"
+    return f"{nbytes} B"

@@ -1,0 +1,1 @@
+"""Entry points, checked plugins and device lists. Nothing here loads NumPy or opens a device."""
