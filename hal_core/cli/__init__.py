@@ -1,0 +1,1 @@
+"""The `hal` command: one module a subcommand, each with `add_arguments` and `run`."""
