@@ -1,0 +1,74 @@
+"""The open CPU: its memory, and the settings that hold for the life of the process."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import mmap
+
+from hal_core.contract import (
+    ArgumentError,
+    Buffer,
+    DeviceContext,
+    DeviceInfo,
+    NativeStream,
+    OutOfMemoryError,
+)
+from hal_core.contract.sizes import format_size
+from hal_cpu import host, libc
+
+_HUGE_PAGE = 2 << 20
+_MS_ASYNC = 1
+
+
+class CpuContext(DeviceContext):
+    """Opening it starts no thread and compiles nothing."""
+
+    alignment = 64
+    host_accessible = True
+    survives_fork = True
+
+    def __init__(self, info: DeviceInfo) -> None:
+        super().__init__(info)
+        self.threads = host.thread_count()
+        self.l2_bytes = host.l2_bytes()
+
+    def allocate(self, nbytes: int) -> Buffer:
+        place = ctypes.c_void_p()
+        huge = nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
+        alignment = _HUGE_PAGE if huge else self.alignment
+        total = self.info.total_memory or 1 << 62
+        # The system would promise more than it has, and kill the process at the first touch.
+        if nbytes > total or libc.posix_memalign(place, alignment, nbytes):
+            raise OutOfMemoryError(
+                f"{self.info} has no room for {format_size(nbytes)}: this process may use "
+                f"{format_size(total)} in all. Use smaller tensors, or drop some."
+            )
+        if huge:
+            libc.madvise(place, nbytes - nbytes % _HUGE_PAGE, mmap.MADV_HUGEPAGE)
+        return Buffer(handle=place.value, address=place.value)
+
+    def free(self, buffer: Buffer) -> None:
+        libc.free(buffer.handle)
+
+    def wrap(self, address: int, nbytes: int) -> Buffer:
+        if nbytes and not _is_mapped(address, nbytes):
+            raise ArgumentError(
+                f"The {nbytes} bytes at {address:#x} are not memory of this process. Check the "
+                "pointer, the shape and the strides, and that the memory is the host's."
+            )
+        return Buffer(handle=address, address=address)
+
+    def default_stream(self) -> NativeStream:
+        from hal_cpu.streams import CallerStream
+
+        return CallerStream()
+
+
+def _is_mapped(address: int, nbytes: int) -> bool:
+    if not 0 < address < address + nbytes < 1 << 63:
+        return False
+    # An asynchronous msync only looks the range up, however long it is.
+    slack = address % mmap.PAGESIZE
+    failed = libc.msync(address - slack, nbytes + slack, _MS_ASYNC)
+    return not failed or ctypes.get_errno() != errno.ENOMEM
