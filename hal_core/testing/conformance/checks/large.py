@@ -1,0 +1,126 @@
+"""Offsets past 2**31 elements, where 32-bit index arithmetic goes silently wrong.
+
+Sparse strides reach them while touching a few pages. Only the thorough depth fills such tensors.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+
+from hal_core.contract import Direction, ElementwiseKind, OutOfMemoryError, PoolKind
+from hal_core.contract.sizes import format_size
+from hal_core.testing.conformance.cases import Case
+from hal_core.testing.conformance.catalog import Finding, Status, check, unsupported
+from hal_core.testing.conformance.checks.elementwise import elementwise_case
+from hal_core.testing.conformance.checks.matmul import matmul_case
+from hal_core.testing.conformance.checks.pool import Axis, pool_case
+from hal_core.testing.conformance.checks.softmax import softmax_case
+from hal_core.testing.conformance.conv_cases import conv_case, random_inputs, regular
+from hal_core.testing.conformance.operands import Operand, Stretch, channels_last
+from hal_core.testing.conformance.subject import Subject
+from hal_core.testing.conformance.survey import survey
+
+_LAST = partial(channels_last, 4)
+
+
+def _conv(direction: Direction, subject: Subject, dtype: str, rows: int) -> Case:
+    geometry = regular(rows, 16, 16, (16, 16), 3)
+    return conv_case(geometry, direction, dtype, random_inputs(subject, geometry, direction), _LAST)
+
+
+def _add(subject: Subject, dtype: str, rows: int) -> Case:
+    a = Operand.of(subject.random.standard_normal((rows, 4096)), dtype)
+    return elementwise_case(
+        ElementwiseKind.ADD, a, None, Operand.output(a.shape, dtype), scalar=2.0
+    )
+
+
+def _copy(subject: Subject, dtype: str, rows: int) -> Case:
+    a = Operand.of(subject.random.standard_normal((rows, 16, 16, 16)), dtype)
+    return elementwise_case(ElementwiseKind.COPY, a, None, Operand.output(a.shape, dtype, _LAST()))
+
+
+def _pool(subject: Subject, dtype: str, rows: int) -> Case:
+    x = subject.random.standard_normal((rows, 16, 16, 16))
+    return pool_case(x, dtype, PoolKind.MAX, [Axis(16, 2, 2)] * 2, _LAST)
+
+
+def _matmul(subject: Subject, dtype: str, rows: int) -> Case:
+    normal = subject.random.standard_normal
+    return matmul_case(normal((rows, 256, 16)), normal((1, 16, 16)), dtype)
+
+
+def _softmax(subject: Subject, dtype: str, rows: int) -> Case:
+    return softmax_case(3 * subject.random.standard_normal((rows, 32768, 1)), dtype)
+
+
+_OPERATIONS: dict[str, Callable[[Subject, str, int], Case]] = {
+    "copy": _copy,
+    "add": _add,
+    **{f"conv_{direction}": partial(_conv, direction) for direction in Direction},
+    "pool": _pool,
+    "matmul": _matmul,
+}
+_DENSE_OPERATIONS = _OPERATIONS | {"softmax": _softmax}
+
+
+@check("large.sparse.{operation}", operation=_OPERATIONS)
+def far_apart_rows_are_found(subject: Subject, operation: str) -> Finding:
+    """One operand at a time has a stride past 2**31, or a stride whose double is."""
+
+    def cases(dtype: str) -> Iterable[Case]:
+        for rows in (2, 3):
+            case = _OPERATIONS[operation](subject, dtype, rows)
+            for name in _batched(case):
+                yield _stretched(case, [name], Stretch(count=rows, stride=2**31 // (rows - 1) + 64))
+
+    return _survey_if_room(subject, cases)
+
+
+@check("large.dense.{operation}", operation=_DENSE_OPERATIONS)
+def the_last_row_of_a_huge_tensor_is_right(subject: Subject, operation: str) -> Finding:
+    if not subject.thorough:
+        return unsupported("it fills gigabytes, so only the thorough depth runs it")
+
+    def cases(dtype: str) -> Iterable[Case]:
+        case = _DENSE_OPERATIONS[operation](subject, dtype, 2)
+        names = _batched(case)
+        row = max(
+            math.prod(one.shape[1:]) for n, one in case.operands.items() if one and n in names
+        )
+        yield _stretched(case, names, Stretch(count=2**31 // row + 1))
+
+    return _survey_if_room(subject, cases)
+
+
+def _batched(case: Case) -> list[str]:
+    return [name for name, one in case.operands.items() if one and name not in ("w", "b")]
+
+
+def _stretched(case: Case, names: list[str], stretch: Stretch) -> Case:
+    operands = {
+        name: replace(operand, stretch=stretch) if operand and name in names else operand
+        for name, operand in case.operands.items()
+    }
+    return replace(case, operands=operands)
+
+
+def _survey_if_room(subject: Subject, cases: Callable[[str], Iterable[Case]]) -> Finding:
+    """Use float16, which needs the least memory, or float32 if that has no entry."""
+    for dtype in ("float16", "float32"):
+        drawn = list(cases(dtype))
+        need = max(sum(one.device_bytes for one in c.operands.values() if one) for c in drawn)
+        free = subject.plugin.usage(subject.info).free_memory
+        if free is None or free < 1.25 * need:
+            known = "unknown" if free is None else format_size(free)
+            return unsupported(f"it needs {format_size(need)}, and the free memory is {known}")
+        try:
+            finding = survey(subject, drawn, public=False, repeat=False)
+        except OutOfMemoryError as error:
+            return unsupported(f"it needs {format_size(need)}: {error}")
+        if finding.status is not Status.UNSUPPORTED:
+            break
+    return finding

@@ -1,0 +1,6 @@
+import pytest
+
+from hal_core.testing.conformance import conformance_test
+
+pytestmark = pytest.mark.gpu
+test_conformance = conformance_test("cuda")
