@@ -17,6 +17,9 @@ from hal_core.contract.plugin import ENTRY_POINT_GROUP
 from hal_core.contract.sizes import parse_size
 from hal_core.discovery.lookup import find_device
 from hal_core.discovery.registry import Registry, registry, replace_registry
+from hal_core.selection.children import LEASE_VARIABLE
+from hal_core.selection.leasing import release_all
+from hal_core.selection.lockfiles import DIRECTORY_VARIABLE
 from hal_core.testing.sim import devices as sim
 from hal_core.testing.sim import worker
 
@@ -141,8 +144,8 @@ def simulate(count: int = 2, memory: int | str = sim.DEFAULT_MEMORY) -> Iterator
             sim.COUNT_VARIABLE: str(count),
             sim.VISIBILITY_VARIABLE: None,
             "HAL_DEVICE": None,
-            "HAL_LEASE": None,
-            "HAL_LOCK_DIR": undo.enter_context(tempfile.TemporaryDirectory(prefix="hal-sim-")),
+            LEASE_VARIABLE: None,
+            DIRECTORY_VARIABLE: undo.enter_context(tempfile.TemporaryDirectory(prefix="hal-sim-")),
         }
         for name, value in settings.items():
             undo.callback(_set_variable, name, os.environ.get(name))
@@ -152,6 +155,7 @@ def simulate(count: int = 2, memory: int | str = sim.DEFAULT_MEMORY) -> Iterator
         inner = _registry_beside(outer)
         undo.callback(replace_registry, replace_registry(inner))
         simulator = Simulator(inner.plugins[0].devices(), cards)
+        undo.callback(release_all, inner)
         undo.callback(simulator._finish)
         yield simulator
 

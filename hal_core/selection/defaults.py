@@ -1,0 +1,112 @@
+"""The device that a process keeps for life, and the one that "auto" means."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+import weakref
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from hal_core.contract import DeviceBusyError, DeviceInfo, DeviceNotFoundError, HalWarning
+from hal_core.discovery.lookup import find_device
+from hal_core.discovery.registry import Registry, registry
+from hal_core.selection.leasing import Lease, fall_back, take
+from hal_core.selection.lockfiles import device_key
+from hal_core.selection.request import Request
+
+if TYPE_CHECKING:
+    from hal_core.runtime.device import Device
+
+
+@dataclass
+class _Kept:
+    chosen: list[Lease] = field(default_factory=list)
+    """Chosen for the caller. There are several only if a later call excluded the earlier ones."""
+    named: list[Lease] = field(default_factory=list)
+    """Named in a configuration."""
+
+
+def best_device() -> Device:
+    """Lease the best free accelerator for the life of the process; later calls give the same.
+
+    If there is none it gives the CPU, with a warning if accelerators were busy or broken.
+    """
+    return as_device(keep_best(Request()))
+
+
+def select_device(spec: object) -> Device:
+    """Make a device what "auto" means, and give up `best_device`'s lease if that is another.
+
+    It takes no lock. "auto" itself undoes an earlier choice.
+    """
+    plugins = registry()
+    if isinstance(spec, str) and spec.strip().lower() == "auto":
+        plugins.selected = None
+        return as_device(find_device(spec))
+    info = find_device(spec)
+    device = as_device(info)
+    with _lock:
+        plugins.selected = info
+        kept = _kept_now()
+        for lease in list(kept.chosen):
+            if device_key(lease.infos[0]) != device_key(info):
+                kept.chosen.remove(lease)
+                lease.release()
+    return device
+
+
+def keep_best(request: Request) -> DeviceInfo:
+    """Return a device that is kept for life and not excluded, leasing the best if need be."""
+    with _lock:
+        kept = _kept_now()
+        for lease in kept.chosen + kept.named:
+            if device_key(lease.infos[0]) not in request.excluded:
+                return lease.infos[0]
+        try:
+            kept.chosen.append(take(request))
+        except (DeviceBusyError, DeviceNotFoundError) as error:
+            fallback = fall_back(request, error)
+            try:
+                warn_of_fallback(error)
+            except HalWarning:  # the caller has made warnings errors
+                fallback.release()
+                raise
+            kept.chosen.append(fallback)
+        return kept.chosen[-1].infos[0]
+
+
+def keep(info: DeviceInfo) -> None:
+    """Lease this very accelerator for life, unless the process already has it."""
+    with _lock:
+        if device_key(info) not in map(device_key, registry().leased):
+            _kept_now().named.append(take(Request(only=info)))
+
+
+def warn_of_fallback(error: Exception) -> None:
+    """Tell the caller of a public function why it gets the CPU."""
+    warnings.warn(f"Using the CPU. {error}", HalWarning, stacklevel=4)
+
+
+def as_device(info: DeviceInfo) -> Device:
+    """Return the runtime's Device, loading the runtime only now."""
+    from hal_core.runtime.device import device
+
+    return device(info)
+
+
+def _kept_now() -> _Kept:
+    return _kept.setdefault(registry(), _Kept())
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+# A forked child keeps these, so that it goes on using its parent's device.
+_kept: weakref.WeakKeyDictionary[Registry, _Kept] = weakref.WeakKeyDictionary()
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
