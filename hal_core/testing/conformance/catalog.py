@@ -18,6 +18,14 @@ if TYPE_CHECKING:
 
 FLOAT_TYPES = ("float32", "float16", "bfloat16", "float64")
 _MODULES = (
+    "enumeration",
+    "memory",
+    "copies",
+    "streams",
+    "events",
+    "ordering",
+    "graphs",
+    "launch",
     "elementwise",
     "conv",
     "softmax",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ import numpy as np
 
 from hal_core.contract import Buffer, NativeEvent, NativeStream, WaitTimeoutError
 from hal_core.contract.reference import Array
+from hal_core.testing.conformance.catalog import require
 from hal_core.testing.conformance.subject import PATIENCE_SECONDS, Subject
 
 _abandoned: list[Rig] = []
@@ -67,6 +69,13 @@ class Rig:
         if buffer is not None:
             self._pinned.append(buffer)
         return buffer
+
+    def host_bytes(self, nbytes: int) -> Array:
+        """Return host memory, pinned if possible, since copies of other memory may block."""
+        pinned = self.allocate_pinned(nbytes)
+        found = np.empty(nbytes, np.uint8) if pinned is None else bytes_at(pinned, nbytes)
+        self.hold(found)
+        return found
 
     def hold(self, owner: object) -> None:
         """Keep something that queued work uses alive until `recycle`."""
@@ -157,3 +166,9 @@ def wait_for(event: NativeEvent) -> None:
     while not event.wait(0.05):
         if time.monotonic() > deadline:
             raise WaitTimeoutError(f"An event was not reached in {PATIENCE_SECONDS:g} s.")
+
+
+def bytes_at(buffer: Buffer, nbytes: int) -> Array:
+    """View memory that the host can address."""
+    require(buffer.address, f"{buffer} is host memory, but has no address")
+    return np.frombuffer((ctypes.c_ubyte * nbytes).from_address(buffer.address or 0), np.uint8)

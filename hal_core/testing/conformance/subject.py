@@ -49,7 +49,7 @@ class Subject:
     @cached_property
     def context(self) -> DeviceContext:
         """The device as its plugin has it."""
-        return self.device.context
+        return self.device._open().context
 
     def rounds(self, quick: int = 1) -> range:
         """Count to `quick`, or to several times that at the thorough depth."""

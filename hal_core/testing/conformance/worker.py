@@ -1,0 +1,60 @@
+"""The process that runs checks for the runner: a line of JSON in, a line of JSON out."""
+
+from __future__ import annotations
+
+import faulthandler
+import json
+import os
+import sys
+import traceback
+from typing import Any, TextIO
+
+from hal_core.contract import DeviceLostError, HalError, WaitTimeoutError
+from hal_core.discovery.registry import registry
+from hal_core.testing.conformance.catalog import Check, ConformanceError, Status, checks
+from hal_core.testing.conformance.processes import telling_lines
+from hal_core.testing.conformance.subject import Subject, usable_device
+
+
+def serve(replies: TextIO, device: str, thorough: bool, seed: int, timeout: float) -> None:
+    """Describe the device, then run each check whose name arrives on standard input."""
+
+    def reply(message: dict[str, Any]) -> None:
+        faulthandler.cancel_dump_traceback_later()
+        print(json.dumps(message), file=replies, flush=True)
+
+    try:
+        info = usable_device(device)
+    except HalError as error:
+        reply({"error": str(error)})
+        return
+    by_name = {check.name: check for check in checks()}
+    simulated = registry().owner(info).info.simulated
+    reply({"device": str(info), "name": info.name, "simulated": simulated})
+    for line in sys.stdin:
+        # A watchdog in C, which works even while the backend holds the GIL.
+        faulthandler.dump_traceback_later(timeout, exit=True)
+        check = by_name[line.strip()]
+        reply(_outcome(check, Subject(info, check.name, thorough=thorough, seed=seed)))
+
+
+def _outcome(check: Check, subject: Subject) -> dict[str, Any]:
+    try:
+        finding = check.function(subject)
+    except ConformanceError as error:
+        return {"status": Status.FAILED, "detail": str(error)}
+    except Exception as error:
+        frames = "".join(traceback.format_tb((error.__cause__ or error).__traceback__)[-3:])
+        return {
+            "status": Status.FAILED,
+            "detail": f"{type(error).__name__}: {error}{telling_lines(frames)}",
+            "spoilt": isinstance(error, DeviceLostError | WaitTimeoutError),
+        }
+    return {"status": finding.status, "detail": finding.detail}
+
+
+if __name__ == "__main__":
+    # What a backend prints must not be taken for a reply.
+    with os.fdopen(os.dup(1), "w") as channel:
+        os.dup2(2, 1)
+        serve(channel, **json.loads(sys.argv[1]))

@@ -1,0 +1,50 @@
+"""The package that `hal new-plugin` writes."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from importlib import resources
+from pathlib import Path
+from string import Template
+
+from hal_core.contract import ArgumentError
+from hal_core.discovery.loading import _RESERVED_NAMES
+
+_FILES = {
+    "README.md": "README.md",
+    "pyproject.toml": "pyproject.toml",
+    "init.py": "hal_$name/__init__.py",
+    "plugin.py": "hal_$name/plugin.py",
+    "context.py": "hal_$name/context.py",
+    "streams.py": "hal_$name/streams.py",
+    "entries.py": "hal_$name/entries.py",
+    "test_conformance.py": "tests/test_conformance.py",
+}
+# Narrower than Python's identifiers, since it also ends the name of a distribution.
+_NAME = re.compile(r"[a-z]([a-z0-9_]{0,62}[a-z0-9])?")
+
+
+def write_plugin(name: str, parent: Path) -> Path:
+    """Write the folder `hal_NAME` in `parent`, whole or not at all, and return it."""
+    if not _NAME.fullmatch(name) or name in _RESERVED_NAMES:
+        raise ArgumentError(
+            f"The name is {name!r}, but must be an identifier such as acme or acme_npu: up to 64 "
+            "of a-z, 0-9 and _, which starts with a letter, does not end in _, and is none of "
+            f"{', '.join(_RESERVED_NAMES)}."
+        )
+    folder = parent / f"hal_{name}"
+    try:
+        folder.mkdir()
+    except FileExistsError:
+        raise ArgumentError(f"{folder} already exists. Move it, or choose another name.") from None
+    try:
+        for source, target in _FILES.items():
+            text = (resources.files(__name__) / "files" / f"{source}.tmpl").read_text("utf-8")
+            path = folder / Template(target).substitute(name=name)
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(Template(text).substitute(name=name), "utf-8")
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    return folder
