@@ -134,7 +134,10 @@ class _Attempt:
         self._groups = groups
         self._ticket = ticket
         self._held_by_caller = held_by_caller
-        self._infos = {device_key(info): info for group in groups for info in group}
+        self._infos: dict[str, DeviceInfo] = {}
+        for group in groups:
+            for info in group:
+                self._infos.setdefault(device_key(info), info)
         self._usage = functools.cache(_usage)
         self._refused: dict[str, str] = {}
         """Locks that could not be had, although no record says who has them."""

@@ -235,17 +235,24 @@ def _unusable(path: str, cause: str | None) -> HalError:
 
 
 def _make_shared_directory(path: str) -> None:
-    with contextlib.suppress(FileExistsError):  # mkdir has the better message for a file there
+    """Prepare it under another name, so that no user ever meets it with its maker's umask."""
+    import shutil
+    import tempfile
+
+    with contextlib.suppress(FileExistsError):  # mkdtemp has the better message for a file there
         os.makedirs(os.path.dirname(path))
+    draft = tempfile.mkdtemp(prefix=".hal-locks-", dir=os.path.dirname(path))
     try:
-        os.mkdir(path)
-    except FileExistsError:
-        return
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        os.fchmod(fd, 0o1777)
+        with LockDirectory(draft, create=False) as directory:
+            # A rename replaces an empty directory, which a rival might already be using.
+            directory.create(_TURN_FILE, 0o666).close()
+            os.fchmod(directory.fd, 0o1777)
+        os.rename(draft, path)
+    except OSError:
+        if not os.path.lexists(path):
+            raise
     finally:
-        os.close(fd)
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _close_inherited_files() -> None:

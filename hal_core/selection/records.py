@@ -50,8 +50,8 @@ class Record:
 
     @property
     def keys(self) -> list[str]:
-        """The keys of all groups."""
-        return [key for group in self.groups for key in group]
+        """The keys of all groups, each once."""
+        return list(dict.fromkeys(key for group in self.groups for key in group))
 
     @property
     def user(self) -> str:

@@ -89,21 +89,25 @@ def candidates(request: Request, inherited: Sequence[str] = ()) -> list[list[Dev
         # A program that was meant for hardware must never end up on a simulation, or the reverse.
         simulated = registry().owner(accelerators[0]).info.simulated
         found = [i for i in accelerators if registry().owner(i).info.simulated == simulated]
-    groups: dict[str, list[DeviceInfo]] = {}
+    by_backend: dict[str, list[DeviceInfo]] = {}
     objections: dict[str, str] = {}
-    taken: set[str] = set()
     for info in found:
         objection = _objection(info, request, inherited)
         if objection:
             objections.setdefault(device_key(info), f"{info} {objection}")
-        elif device_key(info) not in taken:
-            taken.add(device_key(info))
-            groups.setdefault(info.backend, []).append(info)
-    enough = [group for group in groups.values() if len(group) >= request.count]
+        else:
+            by_backend.setdefault(info.backend, []).append(info)
+    groups: list[list[DeviceInfo]] = []
+    for group in by_backend.values():
+        # A second view of cards that an earlier backend offers adds nothing.
+        if not any({*map(device_key, group)} <= {*map(device_key, other)} for other in groups):
+            groups.append(group)
+    enough = [group for group in groups if len(group) >= request.count]
     if enough:
         return enough
-    facts = [f"only {', '.join(map(str, group))} would do" for group in groups.values()]
-    facts += [objection for key, objection in objections.items() if key not in taken]
+    facts = [f"only {', '.join(map(str, group))} would do" for group in groups]
+    usable = {device_key(info) for group in groups for info in group}
+    facts += [objection for key, objection in objections.items() if key not in usable]
     raise DeviceNotFoundError(
         f"Cannot lease {describe_count(request.count)}"
         f"{' of one backend' if len(groups) > 1 else ''}: {'; '.join(facts)}. "
@@ -140,7 +144,7 @@ def _faults() -> list[str]:
     faults = [
         (plugin.name, str(plugin.failure))
         for plugin in plugins.plugins
-        if plugin.failure and not isinstance(plugin.failure, BackendUnavailableError)
+        if plugin.failure and _is_fault(plugin.failure)
     ]
     faults += [
         (aside.backend.name, str(aside.backend.reason))
@@ -148,6 +152,12 @@ def _faults() -> list[str]:
         if "HAL_DISABLE_PLUGINS" not in str(aside.backend.reason)
     ]
     return [f"plugin {name} is broken ({reason.rstrip('.')})" for name, reason in faults]
+
+
+def _is_fault(failure: Exception) -> bool:
+    if isinstance(failure, BackendUnavailableError):
+        return bool(getattr(failure, "hardware_present", False))
+    return True
 
 
 def _objection(info: DeviceInfo, request: Request, inherited: Sequence[str]) -> str | None:
