@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, final
 
 from hal_core.contract.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from hal_core.contract.devices import DeviceInfo
+    from hal_core.contract.launch import LaunchConfig, NativeKernel
     from hal_core.contract.streams import NativeStream
 
 
@@ -40,6 +41,16 @@ class Buffer:
         return f"Buffer(handle={self.handle!r}, offset={self.offset}, address={self.address})"
 
 
+class KernelServices(Protocol):
+    """The core's side of `DeviceContext.load_kernel` and `launch_config`."""
+
+    def load_kernel(self, code: object, name: str) -> NativeKernel: ...
+
+    def launch_config(
+        self, items: int, kernel: NativeKernel | None, cooperative: bool
+    ) -> LaunchConfig: ...
+
+
 class DeviceContext(ABC):
     """An open device. There is one for each device and process, and it is never closed.
 
@@ -53,6 +64,8 @@ class DeviceContext(ABC):
     """Addresses are ordinary host memory, which the core may read and write by itself."""
     survives_fork: bool = False
     """A forked child may go on using this context and its memory, with new streams."""
+
+    _services: KernelServices  # Set by the core when it opens the device.
 
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
@@ -94,6 +107,18 @@ class DeviceContext(ABC):
     def synchronize(self) -> None:
         """Wait for work that other libraries queued on this device, with the GIL released."""
         return None
+
+    @final
+    def load_kernel(self, code: object, name: str) -> NativeKernel:
+        """Load a kernel through this device's own plugin, for another plugin's entry."""
+        return self._services.load_kernel(code, name)
+
+    @final
+    def launch_config(
+        self, items: int, *, kernel: NativeKernel | None = None, cooperative: bool = False
+    ) -> LaunchConfig:
+        """Size a launch of such a kernel, as `Device.launch_config` does."""
+        return self._services.launch_config(items, kernel, cooperative)
 
     def default_stream(self) -> NativeStream | None:
         """Return the vendor's own default stream; with None the core creates one."""

@@ -20,11 +20,18 @@ class DeviceNotFoundError(HalError):
 
 
 class BackendUnavailableError(DeviceNotFoundError):
-    """A backend cannot work on this machine. `fix` says what its user can do about that."""
+    """A backend cannot work on this machine. `fix` says what its user can do about that.
 
-    def __init__(self, reason: str, *, fix: str | None = None) -> None:
+    `hardware_present` says that the vendor's devices or driver are there, but unusable. A lease
+    then fails, where it would otherwise give the CPU.
+    """
+
+    def __init__(
+        self, reason: str, *, fix: str | None = None, hardware_present: bool = False
+    ) -> None:
         super().__init__(reason)
         self.fix = fix
+        self.hardware_present = hardware_present
 
 
 class DeviceBusyError(HalError):

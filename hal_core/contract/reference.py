@@ -130,7 +130,7 @@ def conv_backward_data(
     inner = [
         slice(before, before + size) for (before, _), size in zip(padding, x_shape[2:], strict=True)
     ]
-    return padded[(..., *inner)]
+    return padded[(slice(None), slice(None), *inner)]
 
 
 def conv_backward_weights(
@@ -186,7 +186,7 @@ def pool(
     windows = [index for _, index in _taps(window, sizes, stride, dilation)]
     if PoolKind(kind) is PoolKind.MAX:
         padded = _pad(_pad(_wide(x), padding, -np.inf), overhang, -np.inf)
-        y = padded[windows[0]].copy()
+        y = np.array(padded[windows[0]])
         for index in windows:
             np.maximum(y, padded[index], out=y)
         return y

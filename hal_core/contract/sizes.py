@@ -19,11 +19,15 @@ def parse_size(value: object, what: str) -> int:
             number, prefix, binary, unit = match.groups()
             base = 1000 if unit and not binary else 1024
             return int(Decimal(number) * base ** (" kmgt".index(prefix or " ")))
-    elif isinstance(value, numbers.Real) and type(value) is not bool and 0 <= float(value) < 2**63:
+    elif not isinstance(value, bool) and isinstance(value, numbers.Real) and _in_range(value):
         return int(value) if isinstance(value, numbers.Integral) else int(float(value))
     raise ArgumentError(
         f'{what} is {value!r}, but must be a number of bytes or a size such as "512MiB" or "8GiB".'
     )
+
+
+def _in_range(value: numbers.Real) -> bool:
+    return value < 2**63 and not value < 0
 
 
 def format_size(nbytes: int) -> str:

@@ -13,7 +13,7 @@ from hal_core.discovery.plugin import Plugin
 
 HOOK_NAMES = tuple(name for name in vars(hookspecs) if name.startswith("hal_"))
 _BACKEND_HOOKS = ("hal_enumerate_devices", "hal_open_device", "hal_create_stream")
-_RESERVED_NAMES = ("auto", "core", "host")
+RESERVED_NAMES = ("auto", "core", "host")
 
 
 def check_plugin(target: object, package: str | None, version: str | None) -> Plugin | None:
@@ -48,10 +48,10 @@ def _check_identity(info: object) -> None:
     if not isinstance(info, PluginInfo):
         raise PluginError(f"hal_plugin returned {info!r}, not a PluginInfo")
     name = info.name
-    if not (name.isidentifier() and name == name.lower()) or name in _RESERVED_NAMES:
+    if not (name.isidentifier() and name == name.lower()) or name in RESERVED_NAMES:
         raise PluginError(
             f"its name {name!r} must be a lower-case identifier other than "
-            + ", ".join(_RESERVED_NAMES)
+            + ", ".join(RESERVED_NAMES)
         )
     if not isinstance(info.rank, int):
         raise PluginError(f"its rank {info.rank!r} must be an integer")

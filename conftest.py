@@ -1,0 +1,35 @@
+"""Settings for every test of the core and the plugins."""
+
+import functools
+import os
+import shutil
+import subprocess
+import tempfile
+
+import pytest
+
+_USER_SETTINGS = ("HAL_DEVICE", "HAL_LEASE", "HAL_SIM_DEVICES", "HAL_SIM_VISIBLE_DEVICES")
+
+
+def pytest_configure(config):
+    for name in _USER_SETTINGS:
+        os.environ.pop(name, None)
+    # Workers inherit these, so that they share compiled kernels.
+    if not hasattr(config, "workerinput"):
+        scratch = tempfile.mkdtemp(prefix="hal-tests-")
+        config.add_cleanup(functools.partial(shutil.rmtree, scratch, ignore_errors=True))
+        os.environ["HAL_CACHE_DIR"] = os.environ.get("HAL_TEST_CACHE_DIR") or f"{scratch}/cache"
+        os.environ["HAL_LOCK_DIR"] = f"{scratch}/locks"
+
+
+@functools.cache
+def _has_nvidia_gpu():
+    # Not asked of hal: a broken plugin must fail its tests, not skip them.
+    if shutil.which("nvidia-smi") is None:
+        return False
+    return "GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not _has_nvidia_gpu():
+        pytest.skip("needs an NVIDIA GPU, and nvidia-smi lists none")

@@ -1,0 +1,79 @@
+"""The options in force, for each thread and task."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import fields, replace
+from typing import Any, TypedDict, Unpack
+
+import numpy as np
+
+from hal_core.contract import ArgumentError, BoundedCache, Options
+from hal_core.contract.sizes import parse_size
+
+
+class Setting:
+    """Options that are hashed by identity, which keeps a plan's key cheap."""
+
+    __slots__ = ("options",)
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+
+class _Changes(TypedDict, total=False):
+    tune: bool
+    deterministic: bool
+    allow_tf32: bool
+    direct_only: bool
+    workspace_limit: int | str | None
+    entry: str | None
+    host_fallback: bool
+
+
+_DEFAULT = Setting(Options())
+SETTING: ContextVar[Setting] = ContextVar("hal_options", default=_DEFAULT)
+_settings: BoundedCache[Options, Setting] = BoundedCache(256)
+_settings.put(_DEFAULT.options, _DEFAULT)
+
+
+def current_options() -> Options:
+    """Return the options that an operation called now would use."""
+    return SETTING.get().options
+
+
+def options(**changes: Unpack[_Changes]) -> AbstractContextManager[Options]:
+    """Change options inside a `with` block. Those left out are inherited."""
+    return _applied({name: _checked(name, value) for name, value in changes.items()})
+
+
+@contextmanager
+def _applied(changes: dict[str, Any]) -> Iterator[Options]:
+    merged = replace(current_options(), **changes)
+    token = SETTING.set(_settings.get(merged) or _settings.put(merged, Setting(merged)))
+    try:
+        yield merged
+    finally:
+        SETTING.reset(token)
+
+
+def as_flag(value: object, what: str) -> bool:
+    """Return a true bool, or raise: the text "false" would otherwise count as true."""
+    if isinstance(value, bool | np.bool_) or (type(value) is int and value in (0, 1)):
+        return bool(value)
+    raise ArgumentError(f"{what} is {value!r}, but must be True or False.")
+
+
+def _checked(name: str, value: object) -> object:
+    known = [field.name for field in fields(Options)]
+    if name not in known:
+        raise ArgumentError(f"There is no option {name!r}. The options are: {', '.join(known)}.")
+    if name == "workspace_limit":
+        return None if value is None else parse_size(value, name)
+    if name != "entry":
+        return as_flag(value, name)
+    if value is None or isinstance(value, str):
+        return value
+    raise ArgumentError(f"entry is {value!r}, but must be a name from a plan's candidates.")

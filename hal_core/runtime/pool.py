@@ -1,0 +1,256 @@
+"""A stream-ordered cache of device allocations.
+
+A block keeps its ordering record from one tensor to the next, so reuse is always safe. Skipping
+the blocks that another lane still uses only saves the new owner a wait.
+"""
+
+from __future__ import annotations
+
+import bisect
+import gc
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from hal_core.contract import Buffer, OutOfMemoryError, pad_up
+from hal_core.contract.sizes import format_size
+from hal_core.runtime.ordering import ORDER, Record, wait_for_all
+
+if TYPE_CHECKING:
+    from hal_core.runtime.lane import Lane
+    from hal_core.runtime.opened import OpenDevice
+
+_SMALLEST_BLOCK = 256
+_SMALLEST_CACHE_BYTES = 256 << 20
+_QUARANTINE_BYTES = 256 << 20
+_BACKLOG_BYTES = 1 << 30
+_BACKLOG_BLOCKS = 8
+
+
+def block_size(nbytes: int) -> int:
+    """Round up to one of eight sizes in each doubling, so that blocks serve similar requests."""
+    return pad_up(nbytes, max(_SMALLEST_BLOCK, 1 << max(nbytes.bit_length() - 4, 0)))
+
+
+class Block(Record):
+    """One allocation from the driver."""
+
+    __slots__ = ("buffer", "exported", "needs_quarantine", "size")
+
+    def __init__(self, buffer: Buffer, size: int, needs_quarantine: bool) -> None:
+        super().__init__()
+        self.buffer = buffer
+        self.size = size
+        self.needs_quarantine = needs_quarantine
+        """Libraries that see it can queue work on it, and let go of it before that ends."""
+        self.exported = False
+
+    def is_ready_for(self, lane: Lane | None) -> bool:
+        """Say whether work on `lane` could use it without waiting for another. Hold ORDER."""
+        writer = self.writer
+        if writer is not None and not writer.done and writer.lane is not lane:
+            return False
+        for reader in self.readers.values():
+            if not reader.done and reader.lane is not lane:
+                return False
+        return not self.overlaps or not any(other.users() for other in self.with_overlaps()[1:])
+
+
+class Allocation:
+    """The right to use a block, which goes back when this is dropped."""
+
+    __slots__ = ("_returned", "block", "parent")
+
+    def __init__(self, block: Block, returned: deque[Block], parent: object = None) -> None:
+        self.block = block
+        self.parent = parent
+        self._returned = returned
+
+    def __del__(self) -> None:
+        # The collector may run this anywhere, even inside the pool, so it only enqueues.
+        self._returned.append(self.block)
+
+
+class MemoryPool:
+    """The blocks of one kind of memory on one device."""
+
+    def __init__(
+        self,
+        opened: OpenDevice,
+        allocate: Callable[[int], Buffer],
+        free: Callable[[Buffer], None],
+        kind: str,
+    ) -> None:
+        self.in_use = self.reserved = self.peak_in_use = self.peak_reserved = 0
+        self._opened = opened
+        self._allocate = allocate
+        self._free = free
+        self._kind = kind
+        self._returned: deque[Block] = deque()
+        self._bins: dict[int, list[Block]] = {}
+        self._sizes: list[int] = []
+        self._quarantine: list[Block] = []
+        """Blocks that another library has seen, and may still have work queued on."""
+
+    def allocate(self, size: int, lane: Lane | None, *, exact: bool = False) -> Allocation:
+        """Lend a block for work on `lane`, or an idle one. `exact` forbids a larger or busy one."""
+        with ORDER:
+            if self._returned:
+                self.collect()
+            blocks = self._bins.get(size)
+            if blocks and blocks[-1].is_ready_for(lane):
+                return self._lend(blocks.pop())
+        found = self._reuse(size, lane, exact) or (None if exact else self._reuse_busy(size))
+        if found is not None:
+            return found
+        if sum(block.size for block in self._quarantine) > _QUARANTINE_BYTES:
+            self.lift_quarantine()
+        self._trim(max(self.peak_in_use, _SMALLEST_CACHE_BYTES))
+        try:
+            return self._reuse(size, lane, exact) or self._grow(size)
+        except OutOfMemoryError:
+            return self._allocate_under_pressure(size, lane, exact)
+
+    def collect(self) -> None:
+        """File the blocks that have come back. Hold ORDER."""
+        while self._returned:
+            block = self._returned.popleft()
+            self.in_use -= block.size
+            if block.exported:
+                self._quarantine.append(block)
+            else:
+                self._file(block)
+
+    def lift_quarantine(self) -> None:
+        """Wait for other libraries' work, after which exported blocks can be used again."""
+        with ORDER:
+            self.collect()
+            waiting = set(self._quarantine)
+        with self._opened.active():
+            self._opened.context.synchronize()
+        with ORDER:
+            for block in waiting.intersection(self._quarantine):
+                block.exported = False
+                self._file(block)
+            self._quarantine = [block for block in self._quarantine if block.exported]
+
+    def empty(self) -> None:
+        """Give every idle block back to the driver."""
+        with ORDER:
+            self.collect()
+        if self._quarantine:
+            self.lift_quarantine()
+        for lane in self._opened.all_lanes():
+            lane.poll()
+        self._trim(0)
+
+    def discard(self, block: Block) -> None:
+        """Give one dropped block back to the driver, if it is idle."""
+        with ORDER:
+            self.collect()
+            if block not in self._bins.get(block.size, ()) or not block.is_ready_for(None):
+                return
+            self._bins[block.size].remove(block)
+            self.reserved -= block.size
+        with self._opened.active():
+            self._free(block.buffer)
+
+    def _file(self, block: Block) -> None:
+        blocks = self._bins.get(block.size)
+        if blocks is None:
+            blocks = self._bins[block.size] = []
+            bisect.insort(self._sizes, block.size)
+        blocks.append(block)
+
+    def _lend(self, block: Block) -> Allocation:
+        block.forgiven = block.writer
+        self.in_use = in_use = self.in_use + block.size
+        if in_use > self.peak_in_use:
+            self.peak_in_use = in_use
+        return Allocation(block, self._returned)
+
+    def _reuse(self, size: int, lane: Lane | None, exact: bool) -> Allocation | None:
+        largest = size if exact else size + size // 2
+        for polled in (False, True):
+            with ORDER:
+                self.collect()
+                first = bisect.bisect_left(self._sizes, size)
+                bins = self._sizes[first : bisect.bisect_right(self._sizes, largest)]
+                busy: set[Lane] = set()
+                for blocks in (self._bins[fitting] for fitting in bins):
+                    # The oldest are the likeliest to be idle, the newest to be this lane's.
+                    for block in blocks if len(blocks) <= 32 else blocks[:16] + blocks[-16:]:
+                        if block.is_ready_for(lane):
+                            blocks.remove(block)
+                            return self._lend(block)
+                        busy.update(user.lane for user in block.users())
+            if polled or not busy:
+                break
+            for other in busy:
+                other.poll()
+        return None
+
+    def _reuse_busy(self, size: int) -> Allocation | None:
+        """Keep a host that runs far ahead of its streams from taking ever more memory."""
+        with ORDER:
+            blocks = self._bins.get(size, [])
+            if len(blocks) >= _BACKLOG_BLOCKS and len(blocks) * size >= _BACKLOG_BYTES:
+                return self._lend(blocks.pop(0))
+        return None
+
+    def _grow(self, size: int) -> Allocation:
+        with self._opened.active():
+            block = Block(self._allocate(size), size, not self._opened.context.host_accessible)
+        with ORDER:
+            self.reserved += size
+            self.peak_reserved = max(self.peak_reserved, self.reserved)
+            return self._lend(block)
+
+    def _trim(self, most_cached: int) -> None:
+        """Free idle blocks, the largest first, until no more than this is cached."""
+        doomed = []
+        with ORDER:
+            self.collect()
+            if self.reserved - self.in_use <= most_cached:
+                return
+            for size in reversed(self._sizes):
+                kept = []
+                for block in self._bins[size]:
+                    if self.reserved - self.in_use > most_cached and block.is_ready_for(None):
+                        self.reserved -= size
+                        doomed.append(block)
+                    else:
+                        kept.append(block)
+                self._bins[size] = kept
+            self._bins = {size: blocks for size, blocks in self._bins.items() if blocks}
+            self._sizes = sorted(self._bins)
+        with self._opened.active():
+            for block in doomed:
+                self._free(block.buffer)
+
+    def _allocate_under_pressure(self, size: int, lane: Lane | None, exact: bool) -> Allocation:
+        for wait in (False, True):
+            if wait:
+                gc.collect()  # Tensors in reference cycles hold blocks too.
+            for other in self._opened.all_lanes():
+                other.release_workspace()
+            if wait:
+                with ORDER:
+                    self.collect()
+                    cached = self._quarantine + [b for bin in self._bins.values() for b in bin]
+                    records = [record for block in cached for record in block.with_overlaps()]
+                    users = [user for record in records for user in record.users()]
+                wait_for_all(users)
+                found = self._reuse(size, lane, exact)
+                if found is not None:
+                    return found
+            self.empty()
+            try:
+                return self._grow(size)
+            except OutOfMemoryError as error:
+                refusal = str(error)
+        raise OutOfMemoryError(
+            f"{self._opened.info} has no room for {format_size(size)} of {self._kind}; this "
+            f"process holds {format_size(self.in_use)} of it, and its cache is already freed. "
+            f"Drop tensors or use a smaller batch. The backend said: {refusal}"
+        )
