@@ -1,0 +1,1 @@
+"""ctypes bindings to the few calls that we make into each NVIDIA library."""

@@ -1,0 +1,1 @@
+"""The ways in which a GPU solves each kind of problem."""

@@ -1,0 +1,222 @@
+"""A convolution as a cuDNN operation graph, its engines, and their plans."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from hal_core.contract import (
+    Activation,
+    BackendError,
+    BoundedCache,
+    ConvProblem,
+    Direction,
+    Run,
+    TensorSpec,
+    UnsupportedError,
+    dense_strides,
+)
+from hal_cuda.bindings import cudnn
+from hal_cuda.bindings.cudnn import Attribute, Descriptor, Heuristics, Kind, Note, Pointwise
+
+if TYPE_CHECKING:
+    from hal_cuda.context import CudaContext
+
+_MOST_CONFIGS = 48
+_MOST_KNOBS = 16
+_REMEMBERED_PACKS = 32
+_USEFUL_ALIGNMENT = 16
+_FIRST_VIRTUAL_ID = 100
+
+
+class Graph:
+    """The graph of a problem whose operands are all dense in `order`.
+
+    A tensor's id is its place among the problem's operands.
+    """
+
+    def __init__(self, context: CudaContext, problem: ConvProblem, order: Sequence[int]) -> None:
+        self.context = context
+        self.ids = [place for place, spec in enumerate(problem.operands) if spec]
+        self._problem, self._order = problem, order
+        precision = "float64" if problem.x.dtype.name == "float64" else "float32"
+        self._precision = cudnn.DATA_TYPES[precision]
+        self._virtual_id = _FIRST_VIRTUAL_ID
+        self.descriptor = Descriptor(
+            Kind.GRAPH,
+            {
+                Attribute.GRAPH_OPERATIONS: self._operations(),
+                Attribute.GRAPH_HANDLE: planning_handle(context),
+            },
+        )
+
+    def engines(self, mode: Heuristics) -> list[Engine]:
+        """Return what one of cuDNN's heuristics proposes, best first."""
+        heuristics = Descriptor(
+            Kind.HEURISTICS,
+            {Attribute.HEURISTICS_GRAPH: self.descriptor, Attribute.HEURISTICS_MODE: mode},
+        )
+        found = heuristics.children(Attribute.HEURISTICS_RESULTS, Kind.ENGINE_CONFIG, _MOST_CONFIGS)
+        return [Engine(self, config) for config in found]
+
+    def _operations(self) -> list[Descriptor]:
+        problem = self._problem
+        operands = [spec and self._tensor(spec, i) for i, spec in enumerate(problem.operands)]
+        if problem.direction is Direction.BACKWARD_DATA:
+            return [self._convolution(x=operands[2], w=operands[1], y=operands[0])]
+        if problem.direction is Direction.BACKWARD_WEIGHTS:
+            return [self._convolution(x=operands[0], w=operands[2], y=operands[1])]
+        x, w, bias, residual, y = operands
+        # In this order, which is the pattern of cuDNN's precompiled fused kernels.
+        steps = [(Pointwise.ADD, other) for other in (residual, bias) if other]
+        if problem.activation:
+            steps.append((Pointwise.RELU, None))
+        results = [*(self._tensor(problem.y, None) for _ in steps), y]
+        operations = [self._convolution(x=x, w=w, y=results[0])]
+        for (mode, other), source, result in zip(steps, results, results[1:], strict=False):
+            operations.append(self._pointwise(mode, source, other, result))
+        return operations
+
+    def _tensor(self, spec: TensorSpec, place: int | None) -> Descriptor:
+        shape = spec.shape
+        if spec.ndim == 1:
+            shape = (1, spec.size, *[1] * len(self._problem.stride))
+        self._virtual_id += 1
+        virtual = place is None
+        return Descriptor(
+            Kind.TENSOR,
+            {
+                Attribute.TENSOR_TYPE: (
+                    self._precision if virtual else cudnn.DATA_TYPES[spec.dtype.name]
+                ),
+                Attribute.TENSOR_SHAPE: shape,
+                Attribute.TENSOR_STRIDES: dense_strides(shape, self._order),
+                Attribute.TENSOR_ID: self._virtual_id if virtual else place,
+                Attribute.TENSOR_ALIGNMENT: min(spec.alignment, _USEFUL_ALIGNMENT),
+                Attribute.TENSOR_IS_VIRTUAL: virtual,
+            },
+        )
+
+    def _convolution(self, *, x: Any, w: Any, y: Any) -> Descriptor:
+        problem = self._problem
+        geometry = Descriptor(
+            Kind.CONVOLUTION,
+            {
+                Attribute.CONVOLUTION_PRECISION: self._precision,
+                Attribute.CONVOLUTION_MODE: cudnn.CROSS_CORRELATION,
+                Attribute.CONVOLUTION_AXES: len(problem.stride),
+                Attribute.CONVOLUTION_PADDING_BEFORE: [before for before, _ in problem.padding],
+                Attribute.CONVOLUTION_PADDING_AFTER: [after for _, after in problem.padding],
+                Attribute.CONVOLUTION_DILATIONS: problem.dilation,
+                Attribute.CONVOLUTION_STRIDES: problem.stride,
+            },
+        )
+        number = float if problem.x.dtype.name == "float64" else ctypes.c_float
+        values = {"X": x, "W": w, "Y": y, "CONVOLUTION": geometry}
+        values |= {"ALPHA": number(1), "BETA": number(0)}
+        direction = problem.direction.name
+        attributes = {Attribute[f"{direction}_{name}"]: value for name, value in values.items()}
+        return Descriptor(Kind[direction], attributes)
+
+    def _pointwise(self, mode: Pointwise, source: Any, other: Any, result: Any) -> Descriptor:
+        settings: dict[Attribute, Any] = {
+            Attribute.POINTWISE_MODE: mode,
+            Attribute.POINTWISE_PRECISION: self._precision,
+        }
+        if mode is Pointwise.RELU:
+            settings[Attribute.POINTWISE_NAN_PROPAGATION] = cudnn.PROPAGATE_NAN
+            if self._problem.activation is Activation.RELU6:
+                settings[Attribute.POINTWISE_UPPER_CLIP] = 6.0
+        attributes = {
+            Attribute.OPERATION_POINTWISE: Descriptor(Kind.POINTWISE, settings),
+            Attribute.OPERATION_X: source,
+            Attribute.OPERATION_Y: result,
+        }
+        if other:
+            attributes[Attribute.OPERATION_B] = other
+        return Descriptor(Kind.POINTWISE_OPERATION, attributes)
+
+
+class Engine:
+    """One engine with one setting of its knobs."""
+
+    def __init__(self, graph: Graph, config: Descriptor) -> None:
+        self._graph, self._config = graph, config
+        self._plan: Descriptor | None = None
+        (engine,) = config.children(Attribute.CONFIG_ENGINE, Kind.ENGINE, 1)
+        (self.index,) = engine.numbers(Attribute.ENGINE_INDEX)
+        self.notes = frozenset(engine.numbers(Attribute.ENGINE_NUMERICAL_NOTES))
+        behaviour = engine.numbers(Attribute.ENGINE_BEHAVIOR_NOTES)
+        self.compiles = cudnn.BEHAVIOR_RUNTIME_COMPILATION in behaviour
+        """Making its plan runs a compiler, for about a second."""
+
+    def name(self) -> str:
+        """Return a name that is the same in every process with this cuDNN."""
+        knobs = sorted(
+            (*knob.numbers(Attribute.KNOB_TYPE), *knob.numbers(Attribute.KNOB_VALUE))
+            for knob in self._config.children(Attribute.CONFIG_KNOBS, Kind.KNOB_CHOICE, _MOST_KNOBS)
+        )
+        return f"cudnn_e{self.index}" + "".join(f"_k{knob}v{value}" for knob, value in knobs)
+
+    def has(self, *notes: Note) -> bool:
+        """Say whether it has any of these numerical notes."""
+        return not self.notes.isdisjoint(notes)
+
+    def workspace_bytes(self) -> int:
+        """Make the plan, which alone shows that the engine works; may raise UnsupportedError."""
+        return self._finished_plan().numbers(Attribute.PLAN_WORKSPACE_BYTES)[0]
+
+    def build(self) -> Run:
+        """Return a `run` of the problem's buffers."""
+        context, ids, plan = self._graph.context, self._graph.ids, self._finished_plan()
+        execute = cudnn.library().cudnnBackendExecute
+        # A pack takes six calls to make, and the pool hands out the same addresses again.
+        packs: BoundedCache[tuple[int, ...], Descriptor] = BoundedCache(_REMEMBERED_PACKS)
+        lock = threading.Lock()  # not every engine's plan may be run by two threads at once
+
+        def run(stream: Any, buffers: Sequence[Any], workspace: Any) -> None:
+            scratch = 0 if workspace is None else workspace.address
+            addresses = (scratch, *[buffers[place].address for place in ids])
+            pack = packs.get(addresses) or packs.put(addresses, _variant_pack(ids, addresses))
+            handle = stream.cudnn_handle or stream.attach_cudnn()
+            with lock:
+                status = execute(handle, plan.handle, pack.handle)
+            if status:
+                failure = cudnn.error("cudnnBackendExecute", status)
+                context.raise_if_lost("cudnnBackendExecute")
+                raise failure
+
+        return run
+
+    def _finished_plan(self) -> Descriptor:
+        context = self._graph.context
+        with context.planning:
+            if self._plan is None:
+                handle = planning_handle(context)
+                attributes = {Attribute.PLAN_HANDLE: handle, Attribute.PLAN_CONFIG: self._config}
+                try:
+                    self._plan = Descriptor(Kind.PLAN, attributes)
+                except BackendError as error:
+                    context.raise_if_lost("cudnnBackendFinalize")
+                    raise UnsupportedError(f"cuDNN's engine {self.index}: {error}") from error
+            return self._plan
+
+
+@cache
+def planning_handle(context: CudaContext) -> ctypes.c_void_p:
+    """Return the handle that makes plans, under `context.planning`. It runs none."""
+    return cudnn.create_handle()
+
+
+def _variant_pack(ids: list[int], addresses: tuple[int, ...]) -> Descriptor:
+    return Descriptor(
+        Kind.VARIANT_PACK,
+        {
+            Attribute.PACK_IDS: ids,
+            Attribute.PACK_POINTERS: addresses[1:],
+            Attribute.PACK_WORKSPACE: addresses[0],
+        },
+    )

@@ -1,0 +1,49 @@
+"""Problems of few spatial axes, restated with as many as a kernel has."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from hal_core.contract import ConvProblem, TensorSpec
+
+_Item = TypeVar("_Item")
+
+
+def spatial(values: Sequence[_Item], axes: int, neutral: _Item) -> tuple[_Item, ...]:
+    """Return one value for each of `axes` spatial axes, with `neutral` for the added ones."""
+    return (*[neutral] * (axes - len(values)), *values)
+
+
+def widened(spec: TensorSpec, axes: int) -> TensorSpec:
+    """Return an (N, C, ...) operand with `axes` spatial axes, and stride 0 wherever size is 1."""
+    shape = (*spec.shape[:2], *spatial(spec.shape[2:], axes, 1))
+    strides = (*spec.strides[:2], *spatial(spec.strides[2:], axes, 0))
+    strides = tuple(step if size > 1 else 0 for size, step in zip(shape, strides, strict=True))
+    return replace(spec, shape=shape, strides=strides)
+
+
+def widened_conv(problem: ConvProblem, axes: int) -> ConvProblem:
+    """Return the same convolution with at least `axes` spatial axes."""
+    axes = max(axes, len(problem.stride))
+    return replace(
+        problem,
+        x=widened(problem.x, axes),
+        w=widened(problem.w, axes),
+        y=widened(problem.y, axes),
+        residual=problem.residual and widened(problem.residual, axes),
+        stride=spatial(problem.stride, axes, 1),
+        padding=spatial(problem.padding, axes, (0, 0)),
+        dilation=spatial(problem.dilation, axes, 1),
+    )
+
+
+def is_pointwise(problem: ConvProblem) -> bool:
+    """Say whether each output pixel is a product of the same input pixel alone."""
+    return (
+        set(problem.w.shape[2:]) == {1}
+        and problem.x.shape[2:] == problem.y.shape[2:]
+        and set(problem.stride) == {1}
+        and not any(before for before, _ in problem.padding)
+    )

@@ -1,0 +1,200 @@
+"""From one of our .cu files to an entry's `run`."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import re
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hal_core.contract import Activation, Run, TensorSpec
+from hal_cuda import compiler
+from hal_cuda.bindings import driver
+from hal_cuda.bindings.driver import LaunchAttribute
+from hal_cuda.modules import Function
+
+if TYPE_CHECKING:
+    from hal_cuda.context import CudaContext
+
+WIDEST_ACCESS = 16
+# Half the range of an int, which leaves room for a kernel's sums of two such numbers.
+NARROW_LIMIT = 2**30
+
+_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+_STREAM_AT = 32  # in a CUlaunchConfig
+
+
+class Divisor(NamedTuple):
+    """The `Divisor` of common.cuh."""
+
+    value: int
+    multiplier: int
+    shift: int
+
+
+def divisor(value: int) -> Divisor:
+    """Return what divides any number below 2**31 by `value` with one multiplication."""
+    shift = (value - 1).bit_length()
+    return Divisor(value, (((1 << shift) - value) << 32) // value + 1, shift)
+
+
+def divisors(values: Sequence[int]) -> list[Divisor]:
+    """Return a divisor for each value."""
+    return [divisor(value) for value in values]
+
+
+def power_of_two(least: int) -> int:
+    """Return the smallest power of two that is not below `least`."""
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def allows_vectors(spec: TensorSpec | None, axis: int, width: int) -> bool:
+    """Say whether an operand can be accessed `width` elements at a time along `axis`."""
+    if spec is None or width == 1:
+        return True
+    axis %= spec.ndim
+    others = [spec.strides[i] for i in range(spec.ndim) if i != axis and spec.shape[i] > 1]
+    return (
+        spec.strides[axis] == 1
+        and spec.alignment >= min(width * spec.dtype.itemsize, WIDEST_ACCESS)
+        and all(number % width == 0 for number in (spec.shape[axis], *others))
+    )
+
+
+def vector_width(specs: Sequence[TensorSpec | None], axis: int, most: int) -> int:
+    """Return the widest vector, up to `most`, that all these operands allow."""
+    while not all(allows_vectors(spec, axis, most) for spec in specs):
+        most //= 2
+    return most
+
+
+def epilogue_settings(
+    y: TensorSpec, bias: TensorSpec | None, has_residual: bool, activation: Activation | None
+) -> dict[str, object]:
+    """Return the settings that epilogue.cuh needs."""
+    return {
+        "T": y.dtype.name,
+        "BIAS": (bias or y).dtype.name,
+        "HAS_BIAS": bias is not None,
+        "HAS_RESIDUAL": has_residual,
+        "ACTIVATION": activation or "none",
+    }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """One launch of one of our kernels. Describing it is cheap; `build` compiles it."""
+
+    file: str
+    """Its name in kernels/, without `.cu`."""
+    function: str | None = None
+    """The file's name, unless given."""
+    settings: Mapping[str, object]
+    """Macros. THREADS and WIDE are added."""
+    sizes: Mapping[str, Any]
+    """The members of the file's `Sizes`, in order: numbers, divisors and lists of them."""
+    operands: Sequence[TensorSpec | None]
+    """What it touches, to judge whether 32-bit offsets will do."""
+    blocks: int
+    threads: int = 256
+    shared_bytes: int = 0
+    cluster: int = 1
+    takes_workspace: bool = False
+
+    def source(self) -> str:
+        """Return the whole text to compile."""
+        return _source(self.file, self._macros(), len(self._packed_sizes()))
+
+    def build(self, context: CudaContext, pointers: int | None = None) -> Run:
+        """Return a `run` that passes its buffers (one for each operand, unless `pointers` says
+        otherwise), then the workspace if that is taken, then the sizes."""
+        function = self._load(context)
+        chosen = {LaunchAttribute.CLUSTER_DIMENSION: self.cluster} if self.cluster > 1 else {}
+        if context.has_early_launch:
+            chosen[LaunchAttribute.PROGRAMMATIC_STREAM_SERIALIZATION] = 1
+        attributes = driver.launch_attributes(chosen)
+        shape = (self.blocks, 1, 1, self.threads, 1, 1, self.shared_bytes)
+        config = driver.LAUNCH_CONFIG.pack(*shape, 0, ctypes.addressof(attributes), len(chosen))
+        before, after = config[:_STREAM_AT], config[_STREAM_AT + 8 :]
+        sizes, takes_workspace = self._packed_sizes(), self.takes_workspace
+        count = (pointers or len(self.operands)) + takes_workspace
+        write = struct.Struct(f"{len(before)}sQ{len(after)}s{count}Q{len(sizes)}s").pack_into
+        launch, handle = driver.library().cuLaunchKernelEx, function.handle
+
+        def run(stream: Any, buffers: Sequence[Any], workspace: Any) -> None:
+            addresses = [0 if buffer is None else buffer.address for buffer in buffers]
+            if takes_workspace:
+                addresses.append(0 if workspace is None else workspace.address)
+            write(stream.launch, 0, before, stream.handle, after, *addresses, sizes)
+            if status := launch(stream.launch, handle, stream.arguments, None):
+                raise driver.error("cuLaunchKernelEx", status)
+
+        run.__dict__["kept_alive"] = function, attributes
+        return run
+
+    def _load(self, context: CudaContext) -> Function:
+        key = (self.file, self.function, self._macros())
+        function: Function | None = context.kernels.get(key)
+        if function is None:
+            options = compiler_options(context.capability)
+            cubin = compiler.compile_cached(self.source(), f"{self.file}.cu", options)
+            function = Function(context, cubin, self.function or self.file)
+            context.kernels.put(key, function)
+        return function
+
+    def _macros(self) -> tuple[tuple[str, str], ...]:
+        reaches = [
+            abs(end) // spec.dtype.itemsize for spec in self.operands if spec for end in spec.extent
+        ]
+        numbers = [self.blocks * self.threads, *reaches, *_magnitudes(list(self.sizes.values()))]
+        settings = {**self.settings, "THREADS": self.threads, "WIDE": max(numbers) >= NARROW_LIMIT}
+        return tuple(
+            (name, str(int(value) if isinstance(value, bool) else value))
+            for name, value in settings.items()
+        )
+
+    def _packed_sizes(self) -> bytes:
+        return _pack(list(self.sizes.values()))
+
+
+def compiler_options(capability: tuple[int, int]) -> list[str]:
+    """Return NVRTC's options for our kernels. Hopper's own matrix instructions need the `a`."""
+    target = "sm_{}{}".format(*capability) + ("a" if capability == (9, 0) else "")
+    return [f"-arch={target}", "-std=c++17"]
+
+
+def _pack(value: Any) -> bytes:
+    if isinstance(value, list | tuple):
+        return b"".join(map(_pack, value))
+    return struct.pack("d" if isinstance(value, float) else "q", value)
+
+
+def _magnitudes(value: Any) -> Iterator[int]:
+    if isinstance(value, Divisor):
+        yield value.value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _magnitudes(item)
+    elif not isinstance(value, float):
+        yield abs(value)
+
+
+def _source(file: str, macros: Sequence[tuple[str, str]], sizes_bytes: int) -> str:
+    defined = "".join(f"#define {name} {value}\n" for name, value in macros)
+    return f"{defined}{_text(f'{file}.cu')}\nstatic_assert(sizeof(Sizes) == {sizes_bytes});\n"
+
+
+@functools.cache
+def _text(name: str) -> str:
+    """Return a file with its includes written out, so that the text alone is the cache's key."""
+    text = (resources.files("hal_cuda") / "kernels" / name).read_text(encoding="utf-8")
+    return f'#line 1 "{name}"\n' + _INCLUDE.sub(
+        lambda found: (
+            f'{_text(found[1])}\n#line {text.count(chr(10), 0, found.end()) + 2} "{name}"'
+        ),
+        text,
+    )

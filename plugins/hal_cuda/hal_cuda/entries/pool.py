@@ -1,0 +1,79 @@
+"""Pooling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+from hal_core.contract import Entry, PoolKind, PoolProblem, ceil_div
+from hal_cuda.entries.geometry import spatial, widened
+from hal_cuda.entries.kernel import (
+    WIDEST_ACCESS,
+    Kernel,
+    divisor,
+    divisors,
+    power_of_two,
+    vector_width,
+)
+
+if TYPE_CHECKING:
+    from hal_cuda.context import CudaContext
+
+_THREADS = 256
+_MOST_UNROLLED_TAPS = 9
+_TAPS_A_TURN = 8  # BATCH in pool.cu
+_THREADS_TO_FILL = 1024  # for each multiprocessor
+
+
+def entries(context: CudaContext, problem: PoolProblem) -> Iterator[Entry]:
+    """Offer the one kernel, which takes any strides."""
+    yield Entry(name="pool", rank=50, build=partial(pool_kernel(context, problem).build, context))
+
+
+def pool_kernel(context: CudaContext, problem: PoolProblem) -> Kernel:
+    """Describe a launch of pool.cu."""
+    x, y = widened(problem.x, 3), widened(problem.y, 3)
+    window = spatial(problem.window, 3, 1)
+    padding = spatial(problem.padding, 3, (0, 0))
+    taps = math.prod(window)
+    channels_last = x.strides[1] == 1 and x.shape[1] > 1
+    vector = vector_width((x, y), 1, WIDEST_ACCESS // x.dtype.itemsize) if channels_last else 1
+    outputs = y.size // vector
+    unrolled = taps <= _MOST_UNROLLED_TAPS
+    # Lanes share a large window to fill the GPU, or so that neighbours read neighbours.
+    wanted = context.multiprocessors * _THREADS_TO_FILL // outputs
+    if not channels_last and (problem.stride[-1] >= _TAPS_A_TURN or y.shape[-1] == 1):
+        wanted = 32
+    lanes = 1 if unrolled else power_of_two(min(wanted, ceil_div(taps, _TAPS_A_TURN), 32))
+    return Kernel(
+        file="pool",
+        settings={
+            "T": x.dtype.name,
+            "AVERAGE": problem.kind is PoolKind.AVERAGE,
+            "COUNT_PADDING": problem.count_padding,
+            "CHANNELS_LAST": channels_last,
+            "AXES": max(len(problem.window), 2),
+            "VECTOR": vector,
+            "LANES": lanes,
+            "UNROLLED": unrolled,
+            **{f"WINDOW_{axis}": size if unrolled else 1 for axis, size in enumerate(window)},
+        },
+        sizes={
+            "outputs": outputs,
+            "channels": divisor(y.shape[1] // vector),
+            "shape": divisors(y.shape[2:]),
+            "x_shape": x.shape[2:],
+            "x": x.strides,
+            "y": y.strides,
+            "window": divisors(window),
+            "stride": spatial(problem.stride, 3, 1),
+            "dilation": spatial(problem.dilation, 3, 1),
+            "before": [before for before, _ in padding],
+            "after": [after for _, after in padding],
+        },
+        operands=problem.operands,
+        blocks=ceil_div(outputs * lanes, _THREADS),
+        threads=_THREADS,
+    )

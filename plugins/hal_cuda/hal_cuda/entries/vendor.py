@@ -1,0 +1,19 @@
+"""What the entries that call NVIDIA's libraries share."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+
+from hal_core.contract import BackendUnavailableError, Entry, HalWarning
+
+FIRST_CHOICE = 50
+"""The rank of a library's own first choice."""
+
+
+def if_installed(entries: Iterator[Entry]) -> Iterator[Entry]:
+    """Pass on a library's entries. Without the library our own still work, only slower."""
+    try:
+        yield from entries
+    except BackendUnavailableError as error:
+        warnings.warn(f"{error}, so slower kernels are used. {error.fix}", HalWarning, stacklevel=1)

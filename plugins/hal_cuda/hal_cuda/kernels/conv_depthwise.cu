@@ -1,0 +1,84 @@
+// Depthwise convolution of dense channels-last images, with weights packed as [tap][channel].
+// A thread makes ROWS x COLUMNS outputs of VECTOR channels, so it loads each input once for all
+// the windows that hold it. The geometry (_H and _W) is compiled in.
+
+#include "epilogue.cuh"
+
+struct Sizes {
+  int64 tiles;
+  Divisor vectors, column_tiles, row_tiles;
+  int64 channels, x_height, x_width, y_height, y_width, top, left;
+};
+
+// The tap of output number `output` that meets input number `input` of the tile, or -1.
+__device__ constexpr int tap_at(int input, int output, int stride, int dilation, int taps) {
+  const int reach = input - output * stride;
+  return reach >= 0 && reach % dilation == 0 && reach / dilation < taps ? reach / dilation : -1;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+conv_depthwise(const T* x, const T* w, const BIAS* bias, const T* residual, T* y, Sizes sizes) {
+  constexpr int SPAN_H = (ROWS - 1) * STRIDE_H + (TAPS_H - 1) * DILATION_H + 1;
+  constexpr int SPAN_W = (COLUMNS - 1) * STRIDE_W + (TAPS_W - 1) * DILATION_W + 1;
+  const Index channels = sizes.channels, x_width = sizes.x_width, y_width = sizes.y_width;
+  Index image = thread_number();
+  const bool spare = image >= (Index)sizes.tiles;
+  const Index channel = sizes.vectors.split(image) * VECTOR;
+  const Index first_column = sizes.column_tiles.split(image) * COLUMNS;
+  const Index first_row = sizes.row_tiles.split(image) * ROWS;
+  const Index top = first_row * STRIDE_H - (Index)sizes.top;
+  const Index left = first_column * STRIDE_W - (Index)sizes.left;
+  await_predecessor();
+  if (spare) return;
+
+  Packed<T, VECTOR> weights[TAPS_H][TAPS_W];
+#pragma unroll
+  for (int tap = 0; tap < TAPS_H * TAPS_W; tap++) {
+    weights[tap / TAPS_W][tap % TAPS_W].load(w + tap * channels + channel);
+  }
+  Packed<BIAS, VECTOR> biases;
+  if constexpr (HAS_BIAS) biases.load(bias + channel);
+  x += image * (Index)sizes.x_height * x_width * channels + channel;
+
+  Sum sums[ROWS][COLUMNS][VECTOR] = {};
+#pragma unroll
+  for (int down = 0; down < SPAN_H; down++) {
+    Packed<T, VECTOR> inputs[SPAN_W];
+#pragma unroll
+    for (int along = 0; along < SPAN_W; along++) {
+      inputs[along].clear();
+      if (within(top + down, sizes.x_height) && within(left + along, x_width)) {
+        inputs[along].load(x + ((top + down) * x_width + left + along) * channels);
+      }
+    }
+#pragma unroll
+    for (int row = 0; row < ROWS; row++) {
+      const int tap_h = tap_at(down, row, STRIDE_H, DILATION_H, TAPS_H);
+      if (tap_h < 0) continue;
+#pragma unroll
+      for (int column = 0; column < COLUMNS; column++) {
+#pragma unroll
+        for (int tap_w = 0; tap_w < TAPS_W; tap_w++) {
+          const auto& input = inputs[column * STRIDE_W + tap_w * DILATION_W];
+#pragma unroll
+          for (int i = 0; i < VECTOR; i++) {
+            sums[row][column][i] += input.get<Sum>(i) * weights[tap_h][tap_w].get<Sum>(i);
+          }
+        }
+      }
+    }
+  }
+
+#pragma unroll
+  for (int row = 0; row < ROWS; row++) {
+#pragma unroll
+    for (int column = 0; column < COLUMNS; column++) {
+      if (first_row + row >= (Index)sizes.y_height || first_column + column >= y_width) continue;
+      const Index line = image * (Index)sizes.y_height + first_row + row;
+      const Index place = (line * y_width + first_column + column) * channels + channel;
+      Packed<T, VECTOR> residuals;
+      if constexpr (HAS_RESIDUAL) residuals.load(residual + place);
+      finish(y + place, sums[row][column], biases, residuals);
+    }
+  }
+}

@@ -1,0 +1,170 @@
+"""CUDA streams, events and graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, cast
+
+from cupy.cuda import nvtx, runtime
+
+from hal_core.contract import Buffer, NativeEvent, NativeGraph, NativeStream
+from hal_cuda.bindings import cudnn, driver
+
+if TYPE_CHECKING:
+    from hal_cuda.context import CudaContext
+
+_LEGACY_STREAM = 1
+_NOT_READY = int(driver.Status.NOT_READY)
+_ARGUMENT_SLOTS = 16
+_ARGUMENT_BYTES = 1024
+_record_event = runtime.eventRecord
+_query_event = runtime.eventQuery
+
+
+def call_runtime(function: str, *args: int) -> Any:
+    """Call the CUDA runtime through CuPy, and raise one of our errors if that fails."""
+    try:
+        return getattr(runtime, function)(*args)
+    except runtime.CUDARuntimeError as cause:
+        raise driver.error(f"cuda{function[0].upper()}{function[1:]}", cause.status) from None
+
+
+class CudaEvent(NativeEvent):
+    """An event, whose handle is recorded again once nobody refers to it."""
+
+    def __init__(self, handle: int, idle: deque[int]) -> None:
+        self.handle = handle
+        self._idle = idle
+
+    def query(self) -> bool:
+        status = _query_event(self.handle)
+        if status and status != _NOT_READY:
+            raise driver.error("cudaEventQuery", status)
+        return not status
+
+    def elapsed(self, later: NativeEvent) -> float:
+        end = cast(CudaEvent, later).handle
+        return float(call_runtime("eventElapsedTime", self.handle, end)) / 1000
+
+    def __del__(self) -> None:
+        self._idle.append(self.handle)
+
+
+class CudaGraph(NativeGraph):
+    """An instantiated graph."""
+
+    def __init__(self, context: CudaContext, handle: int) -> None:
+        self._context = context
+        self._handle = handle
+
+    def launch(self, stream: NativeStream) -> None:
+        call_runtime("graphLaunch", self._handle, cast(CudaStream, stream).handle)
+
+    def __del__(self) -> None:
+        self._context.discard(self._destroy, self._handle)
+
+    @staticmethod
+    def _destroy(handle: int) -> None:
+        call_runtime("graphExecDestroy", handle)
+
+
+class CudaStream(NativeStream):
+    """A stream, with all that entries need one of for each stream."""
+
+    handle: int
+
+    def __init__(self, context: CudaContext, handle: int, *, owned: bool) -> None:
+        self.context = context
+        self.handle = handle
+        self.dlpack_stream = handle or _LEGACY_STREAM
+        self.pointer = ctypes.c_void_p(handle)
+        # One thread at a time uses a stream, so our launches can all be written to one place: a
+        # CUlaunchConfig, then arguments 8 bytes apart, of which only the last may be longer.
+        self.launch = ctypes.create_string_buffer(driver.LAUNCH_CONFIG.size + _ARGUMENT_BYTES)
+        first = ctypes.addressof(self.launch) + driver.LAUNCH_CONFIG.size
+        slots = range(first, first + 8 * _ARGUMENT_SLOTS, 8)
+        self.arguments = (ctypes.c_void_p * _ARGUMENT_SLOTS)(*slots)
+        self.cudnn_handle: ctypes.c_void_p | None = None
+        self._owned = owned
+        self._idle_events = context.idle_events
+
+    def copy_to_device(self, destination: Buffer, source: int, nbytes: int) -> None:
+        self._copy(destination.address, source, nbytes)
+
+    def copy_to_host(self, destination: int, source: Buffer, nbytes: int) -> None:
+        self._copy(destination, source.address, nbytes)
+
+    def copy_on_device(self, destination: Buffer, source: Buffer, nbytes: int) -> None:
+        self._copy(destination.address, source.address, nbytes)
+
+    def fill(self, destination: Buffer, byte: int, nbytes: int) -> None:
+        call_runtime("memsetAsync", cast(int, destination.address), byte, nbytes, self.handle)
+
+    def record(self, timing: bool) -> NativeEvent:
+        idle = self._idle_events[timing]
+        try:
+            handle = idle.pop()
+        except IndexError:
+            flags = runtime.eventDefault if timing else runtime.eventDisableTiming
+            handle = call_runtime("eventCreateWithFlags", flags)
+        event = CudaEvent(handle, idle)
+        try:
+            _record_event(handle, self.handle)
+        except runtime.CUDARuntimeError as cause:
+            raise driver.error("cudaEventRecord", cause.status) from None
+        return event
+
+    def wait(self, event: NativeEvent) -> None:
+        call_runtime("streamWaitEvent", self.handle, cast(CudaEvent, event).handle)
+
+    def capture(self, submit: Callable[[], None]) -> NativeGraph:
+        self.context.release_discarded()
+        if cudnn.is_loaded():
+            self.attach_cudnn()
+        # Relaxed, so that other threads may go on allocating and waiting.
+        call_runtime("streamBeginCapture", self.handle, runtime.streamCaptureModeRelaxed)
+        try:
+            submit()
+        except BaseException:
+            with contextlib.suppress(runtime.CUDARuntimeError):
+                runtime.graphDestroy(runtime.streamEndCapture(self.handle))
+            raise
+        recorded = call_runtime("streamEndCapture", self.handle)
+        try:
+            return CudaGraph(self.context, call_runtime("graphInstantiate", recorded))
+        finally:
+            call_runtime("graphDestroy", recorded)
+
+    def push_range(self, name: str) -> None:
+        if nvtx.available:
+            nvtx.RangePush(name)
+
+    def pop_range(self) -> None:
+        if nvtx.available:
+            nvtx.RangePop()
+
+    def close(self) -> None:
+        if self.cudnn_handle is not None:
+            handle, self.cudnn_handle = self.cudnn_handle, None
+            cudnn.call("cudnnSetStream", handle, None)
+            self.context.idle_cudnn_handles.append(handle)
+        if self._owned:
+            self._owned = False
+            call_runtime("streamDestroy", self.handle)
+
+    def attach_cudnn(self) -> ctypes.c_void_p:
+        """Return this stream's own cuDNN handle. They are slow to make, so streams pass them on."""
+        if self.cudnn_handle is None:
+            try:
+                handle = self.context.idle_cudnn_handles.pop()
+            except IndexError:
+                handle = cudnn.create_handle()
+            cudnn.call("cudnnSetStream", handle, self.pointer)
+            self.cudnn_handle = handle
+        return self.cudnn_handle
+
+    def _copy(self, destination: Any, source: Any, nbytes: int) -> None:
+        call_runtime("memcpyAsync", destination, source, nbytes, runtime.memcpyDefault, self.handle)
