@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from hal_core.cli.benchmarking.shapes import Case, ConvShape
 
@@ -12,7 +12,7 @@ IMAGE = "image"
 """The source of a network's first layer."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Layer:
     """`pool(activation(conv(source) + bias + residual))`; sources are earlier layers' names."""
 
@@ -61,8 +61,7 @@ class Architecture:
             dilation=(1, 1),
             groups=groups,
         )
-        layer = Layer(name=name, shape=shape, source=source, residual=residual)
-        self.layers.append(replace(layer, activation=activation, pool=pool))
+        self.layers.append(Layer(name, shape, source, residual, activation, pool))
         self._outputs[name] = channels, output // 2 if pool else output
         return name
 

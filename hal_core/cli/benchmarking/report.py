@@ -79,12 +79,12 @@ def _print_totals(results: Sequence[Result]) -> None:
         if case.network and result.seconds:
             key = case.network, f"batch {case.shape.x_shape[0]}", case.direction, case.dtype
             runs.setdefault((*key, case.layout, case.stream_kind), {})[case.name] = result
-    for key, layers in runs.items():
+    for run, layers in runs.items():
         count = sum(r.case.count for r in layers.values())
         seconds = sum((r.seconds or 0) * r.case.count for r in layers.values())
         flops = sum(r.case.shape.flops * r.case.count for r in layers.values())
         total = f"{count} layers take {_duration(seconds)}, {flops / seconds / 1e9:.1f} GFLOP/s"
-        print(f"{', '.join(map(str, key))}: {total}.")
+        print(f"{', '.join(map(str, run))}: {total}.")
 
 
 def _row(result: Result) -> tuple[object, ...]:

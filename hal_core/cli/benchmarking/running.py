@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,7 +66,7 @@ class Trial:
             self._layer = hal.Conv(self._second, bias, activation=case.activation, **self._geometry)
             self._out = filled(shape.y_shape, math.nan)
         elif case.direction is Pass.BWD_D:
-            self._gradient = hal.conv_backward_data
+            self._gradient: Callable[..., hal.Tensor] = hal.conv_backward_data
             self._out = filled(shape.x_shape, math.nan)
         else:
             self._gradient = hal.conv_backward_weights

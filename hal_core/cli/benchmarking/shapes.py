@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -57,8 +57,7 @@ class ConvShape:
 
     def with_batch(self, batch: int) -> ConvShape:
         """Return the same convolution over another number of samples."""
-        shapes = {"x_shape": (batch, *self.x_shape[1:]), "y_shape": (batch, *self.y_shape[1:])}
-        return ConvShape(w_shape=self.w_shape, **shapes, **self.geometry)
+        return replace(self, x_shape=(batch, *self.x_shape[1:]), y_shape=(batch, *self.y_shape[1:]))
 
 
 @dataclass(frozen=True, kw_only=True)
