@@ -10,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 
 from hal_core.cli.output import note
@@ -20,7 +21,7 @@ from hal_core.selection.ranking import PREFERENCES
 from hal_core.selection.request import Request, check_request
 
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.25
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -102,10 +103,12 @@ def _supervise(lease: Lease, command: list[str]) -> int:
             child = lease.popen(command, pass_fds=_inherited_descriptors())
         except OSError as error:
             raise ArgumentError(f"{command[0]!r} could not be started: {error.strerror}.") from None
-        while child.poll() is None:
-            while caught:
-                child.send_signal(caught.pop(0))
-            caught += _wait_for_signal(child, numbers)
+        # Only now, or the command would inherit the mask.
+        with _blocking(numbers):
+            while child.poll() is None:
+                while caught:
+                    child.send_signal(caught.pop(0))
+                caught += _wait_for_signal(child, numbers)
         return child.returncode
 
 
@@ -123,19 +126,37 @@ def _catching(numbers: list[int]) -> Iterator[list[int]]:
         yield caught
 
 
+@contextlib.contextmanager
+def _blocking(numbers: list[int]) -> Iterator[None]:
+    """Keep signals for `sigwaitinfo`, which unlike a handler learns who sent them."""
+    if not hasattr(signal, "sigwaitinfo"):
+        yield
+        return
+    waiter, done = threading.get_ident(), threading.Event()
+
+    # A vendor library's thread may take a signal, so the wait must end now and then. Python's
+    # sigtimedwait will not do: it returns garbage if its time runs out while we are suspended.
+    def nudge() -> None:
+        while not done.wait(_POLL_SECONDS):
+            signal.pthread_kill(waiter, signal.SIGCHLD)
+
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*numbers, signal.SIGCHLD])
+    threading.Thread(target=nudge, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 def _wait_for_signal(child: subprocess.Popen[bytes], numbers: list[int]) -> list[int]:
     """Wait a little, and return the signals that the child still has to be sent."""
-    if not hasattr(signal, "sigtimedwait"):
+    if not hasattr(signal, "sigwaitinfo"):
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(_POLL_SECONDS)
         return []
-    awaited = [*numbers, signal.SIGCHLD]
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    try:
-        received = None if child.poll() is not None else signal.sigtimedwait(awaited, _POLL_SECONDS)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    if received is None or received.si_signo not in numbers:
+    received = signal.sigwaitinfo([*numbers, signal.SIGCHLD])
+    if received.si_signo not in numbers:
         return []
     # The terminal sends its keys to the whole group, and many programs take a second Ctrl-C as
     # an order to skip their clean-up. A positive code means that the kernel is the sender.

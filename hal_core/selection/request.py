@@ -155,9 +155,7 @@ def _faults() -> list[str]:
 
 
 def _is_fault(failure: Exception) -> bool:
-    if isinstance(failure, BackendUnavailableError):
-        return bool(getattr(failure, "hardware_present", False))
-    return True
+    return not isinstance(failure, BackendUnavailableError) or failure.hardware_present
 
 
 def _objection(info: DeviceInfo, request: Request, inherited: Sequence[str]) -> str | None:

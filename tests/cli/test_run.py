@@ -4,6 +4,7 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -81,11 +82,13 @@ def test_signals_are_passed_on(launch):
     assert (*process.communicate(), process.returncode) == ("", "", 42)
 
 
-@pytest.mark.skipif(not hasattr(signal, "sigtimedwait"), reason="a signal's sender is unknown")
+@pytest.mark.skipif(not hasattr(signal, "sigwaitinfo"), reason="a signal's sender is unknown")
 def test_ctrl_c_at_a_terminal_reaches_the_command_once(launch):
     keyboard, terminal = pty.openpty()
     process = launch("--", *PYTHON, REPORT_SIGNALS, stdin=terminal)
     assert process.stdout.readline() == "ready\n"
+    process.send_signal(signal.SIGUSR1)  # Once this is through, the launcher has settled too.
+    assert process.stdout.readline() == f"{signal.SIGUSR1:d}\n"
     for _ in range(5):
         os.write(keyboard, b"\x03")
         assert process.stdout.readline() == f"{signal.SIGINT:d}\n"
@@ -95,6 +98,20 @@ def test_ctrl_c_at_a_terminal_reaches_the_command_once(launch):
     assert process.wait() == 42
     os.close(keyboard)
     os.close(terminal)
+
+
+def test_a_launcher_that_was_suspended_invents_no_signal(launch):
+    process = launch("--", *PYTHON, REPORT_SIGNALS)
+    assert process.stdout.readline() == "ready\n"
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        process.send_signal(number)
+        assert process.stdout.readline() == f"{number:d}\n"
+        process.send_signal(signal.SIGSTOP)
+        time.sleep(0.3)
+        process.send_signal(signal.SIGCONT)
+        time.sleep(0.02)
+    process.terminate()
+    assert (*process.communicate(), process.returncode) == ("", "", 42)
 
 
 def test_under_nohup_the_command_ignores_hangups_too(launch):

@@ -143,6 +143,10 @@ def fail_to_import():
     ("install", "cause"),
     [
         (lambda v: v.add("acme", failure=BackendError("fell off the bus")), "fell off the bus"),
+        (
+            lambda v: v.add("acme", failure=BackendUnavailableError("old", hardware_present=True)),
+            r"acme is broken \(old\)",
+        ),
         (lambda v: v.add_entry_point("acme", fail_to_import), "libacme.so is damaged"),
         (
             lambda v: v.add("acme", [{"uuid": "a", "validity": Validity.UNSUPPORTED_CAPABILITY}]),

@@ -104,6 +104,7 @@ def _count() -> int:
         raise BackendUnavailableError(
             f"{COUNT_VARIABLE} is {setting!r}, but must be a number from 0 to {MOST_DEVICES}",
             fix=f"Set {COUNT_VARIABLE}=2, say, or unset it.",
+            hardware_present=True,  # devices were asked for, so a lease must not give the CPU
         )
     return int(setting)
 
