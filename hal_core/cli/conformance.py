@@ -55,7 +55,8 @@ def _print_result(result: Result, width: int) -> None:
     failed = result.status is Status.FAILED
     lines = [inert(line) for line in result.detail.splitlines()]
     head = f"{result.name:<{width}}  {'FAILED' if failed else result.status:<11}  "
-    print((head + ("\n    " if failed else "") + "\n    ".join(lines)).rstrip(), flush=True)
+    text = "\n    ".join([head.rstrip(), *lines]) if failed else head + " ".join(lines)
+    print(text.rstrip(), flush=True)
 
 
 def _print_summary(report: Report) -> None:

@@ -1,3 +1,8 @@
+import pytest
+
 from hal_core.testing.conformance import conformance_test
 
-test_conformance = conformance_test("sim")
+pytestmark = pytest.mark.usefixtures("hal_sim")
+test_conformance = conformance_test(
+    "sim", native=["enumeration.visibility", "events", "streams.priorities", "conv.*.float*"]
+)

@@ -155,9 +155,8 @@ class DirectTrial:
         self, run: Run, buffers: Sequence[Buffer | None], workspace: Buffer | None
     ) -> None:
         """Run it from a graph where the backend has them, since every entry must allow that."""
-        stream = self.rig.stream
-        self.rig.finish()
-        graph = stream.capture(lambda: run(stream, buffers, workspace))
+        stream, spare = self.rig.stream, self.rig.capture_stream
+        graph = spare.capture(lambda: run(spare, buffers, workspace))
         if graph is None:
             run(stream, buffers, workspace)
         else:

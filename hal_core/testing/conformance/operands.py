@@ -77,12 +77,14 @@ def scattered(subject: Subject, ndim: int, *, reverse: bool = False) -> Layout:
 
 @dataclass(frozen=True, kw_only=True)
 class Stretch:
-    """Makes axis 0 far longer or sparser on the device than in the host's image of it."""
+    """Makes the outermost axis far longer or sparser on the device than in the host's image."""
 
     count: int
     """Its length on the device. The image's last row is the device's last; the rest lead."""
     stride: int | None = None
     """In elements; None keeps it dense, with zeros in the rows that the image lacks."""
+    axis: int = 0
+    """Those before it have size 1."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,8 +133,10 @@ class Operand:
         """Describe it as it lies on a device whose allocations have this alignment."""
         shape, strides = self.shape, self._place[1]
         if self.stretch:
-            shape = (self.stretch.count, *shape[1:])
-            strides = (self.stretch.stride or strides[0], *strides[1:])
+            axis = self.stretch.axis
+            shape = (*shape[:axis], self.stretch.count, *shape[axis + 1 :])
+            stride = self.stretch.stride or strides[axis]
+            strides = (*[stride * self.stretch.count] * axis, stride, *strides[axis + 1 :])
         met = min(MAX_ALIGNMENT, alignment, self.origin & -self.origin)
         return TensorSpec(
             shape=shape, strides=strides, dtype=self.dtype, alignment=max(met, self.dtype.itemsize)
@@ -143,8 +147,9 @@ class Operand:
         """For each piece of the image: its byte on the device, its first and its end byte."""
         if self.stretch is None:
             return [(0, 0, self._image_bytes)]
-        rows, row_bytes = self.shape[0], self._place[1][0] * self.dtype.itemsize
-        step = self.spec().strides[0] * self.dtype.itemsize
+        axis = self.stretch.axis
+        rows, row_bytes = self.shape[axis], self._place[1][axis] * self.dtype.itemsize
+        step = self.spec().strides[axis] * self.dtype.itemsize
         edges = [0, *(self.origin + row * row_bytes for row in range(1, rows)), self._image_bytes]
         places = [0, *(self.origin + row * step for row in range(1, rows - 1))]
         places.append(self.origin + (self.stretch.count - 1) * step)

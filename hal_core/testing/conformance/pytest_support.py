@@ -11,18 +11,19 @@ from hal_core.testing.conformance.subject import Subject
 
 
 def conformance_test(
-    device: str, *, only: Sequence[str] = (), native: Sequence[str] = ()
+    device: str, *, only: Sequence[str] = (), native: Sequence[str] = (), thorough: bool = False
 ) -> Callable[..., None]:
     """Return a pytest function with one test for each check. Give it a name that starts `test_`.
 
     `only` and `native` hold patterns of checks' names. What a backend does not support is
     skipped, but a check that matches `native` fails unless the plugin itself provides it.
-    HAL_CONFORMANCE_DEPTH (`quick` or `thorough`) and HAL_CONFORMANCE_SEED vary the run.
+    HAL_CONFORMANCE_DEPTH (`quick` or `thorough`) and HAL_CONFORMANCE_SEED vary the run; the first
+    overrides `thorough`.
     """
     import pytest
 
     checks(native)  # refuses a pattern that would never apply
-    depth = os.environ.get("HAL_CONFORMANCE_DEPTH") or "quick"
+    depth = os.environ.get("HAL_CONFORMANCE_DEPTH") or ("thorough" if thorough else "quick")
     seed = os.environ.get("HAL_CONFORMANCE_SEED") or "0"
     if depth not in ("quick", "thorough"):
         raise ArgumentError(f"HAL_CONFORMANCE_DEPTH is {depth!r}, but must be quick or thorough.")

@@ -11,13 +11,13 @@ from functools import cached_property
 
 import numpy as np
 
-from hal_core.contract import Buffer, NativeEvent, NativeStream, WaitTimeoutError
+from hal_core.contract import Buffer, NativeEvent, NativeStream, OutOfMemoryError, WaitTimeoutError
 from hal_core.contract.reference import Array
 from hal_core.testing.conformance.catalog import require
 from hal_core.testing.conformance.subject import PATIENCE_SECONDS, Subject
 
 _abandoned: list[Rig] = []
-"""Rigs whose work never ended. It may still touch their memory, so that is never freed."""
+"""Rigs of failed checks. Their work may still be running, so their memory is never freed."""
 
 
 class Rig:
@@ -45,6 +45,11 @@ class Rig:
     @cached_property
     def stream(self) -> NativeStream:
         """The stream that the other methods use unless they are given one."""
+        return self.new_stream()
+
+    @cached_property
+    def capture_stream(self) -> NativeStream:
+        """A stream on which nothing ever runs, like the one on which the core captures."""
         return self.new_stream()
 
     def new_stream(self, priority: int | None = None) -> NativeStream:
@@ -149,13 +154,11 @@ def open_rig(subject: Subject) -> Iterator[Rig]:
     with rig.active():
         try:
             yield rig
-        except BaseException as error:
+        except OutOfMemoryError:
+            rig.close()
+            raise
+        except BaseException:
             _abandoned.append(rig)
-            if isinstance(error, Exception) and not isinstance(error, WaitTimeoutError):
-                # A second error from a backend that has just failed would hide the first.
-                with contextlib.suppress(Exception):
-                    rig.close()
-                    _abandoned.remove(rig)
             raise
         rig.close()
 
@@ -171,4 +174,4 @@ def wait_for(event: NativeEvent) -> None:
 def bytes_at(buffer: Buffer, nbytes: int) -> Array:
     """View memory that the host can address."""
     require(buffer.address, f"{buffer} is host memory, but has no address")
-    return np.frombuffer((ctypes.c_ubyte * nbytes).from_address(buffer.address or 0), np.uint8)
+    return np.ctypeslib.as_array((ctypes.c_ubyte * nbytes).from_address(buffer.address or 0))

@@ -12,7 +12,6 @@ from typing import Any, TextIO
 from hal_core.contract import DeviceLostError, HalError, WaitTimeoutError
 from hal_core.discovery.registry import registry
 from hal_core.testing.conformance.catalog import Check, ConformanceError, Status, checks
-from hal_core.testing.conformance.processes import telling_lines
 from hal_core.testing.conformance.subject import Subject, usable_device
 
 
@@ -44,10 +43,13 @@ def _outcome(check: Check, subject: Subject) -> dict[str, Any]:
     except ConformanceError as error:
         return {"status": Status.FAILED, "detail": str(error)}
     except Exception as error:
-        frames = "".join(traceback.format_tb((error.__cause__ or error).__traceback__)[-3:])
+        frames = "".join(
+            f"\n    {frame.filename}:{frame.lineno} in {frame.name}"
+            for frame in traceback.extract_tb((error.__cause__ or error).__traceback__)[-4:]
+        )
         return {
             "status": Status.FAILED,
-            "detail": f"{type(error).__name__}: {error}{telling_lines(frames)}",
+            "detail": f"{type(error).__name__}: {error}{frames}",
             "spoilt": isinstance(error, DeviceLostError | WaitTimeoutError),
         }
     return {"status": finding.status, "detail": finding.detail}

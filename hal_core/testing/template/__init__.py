@@ -9,7 +9,7 @@ from pathlib import Path
 from string import Template
 
 from hal_core.contract import ArgumentError
-from hal_core.discovery.loading import _RESERVED_NAMES
+from hal_core.discovery.loading import RESERVED_NAMES
 
 _FILES = {
     "README.md": "README.md",
@@ -27,11 +27,11 @@ _NAME = re.compile(r"[a-z]([a-z0-9_]{0,62}[a-z0-9])?")
 
 def write_plugin(name: str, parent: Path) -> Path:
     """Write the folder `hal_NAME` in `parent`, whole or not at all, and return it."""
-    if not _NAME.fullmatch(name) or name in _RESERVED_NAMES:
+    if not _NAME.fullmatch(name) or name in RESERVED_NAMES:
         raise ArgumentError(
             f"The name is {name!r}, but must be an identifier such as acme or acme_npu: up to 64 "
             "of a-z, 0-9 and _, which starts with a letter, does not end in _, and is none of "
-            f"{', '.join(_RESERVED_NAMES)}."
+            f"{', '.join(RESERVED_NAMES)}."
         )
     folder = parent / f"hal_{name}"
     try:

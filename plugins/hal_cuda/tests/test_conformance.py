@@ -3,4 +3,6 @@ import pytest
 from hal_core.testing.conformance import conformance_test
 
 pytestmark = pytest.mark.gpu
+
 test_conformance = conformance_test("cuda")
+test_huge_tensors = conformance_test("cuda", only=["large.dense"], thorough=True)

@@ -47,13 +47,13 @@ def every_entry_matches_the_reference(
     subject: Subject, direction: Direction, dtype: str
 ) -> Finding:
     """Networks' layers in the layouts that networks use, then odd ones in any layout."""
-    activations = itertools.cycle([None, Activation.RELU, *subject.random.permutation(Activation)])
+    shuffled = sorted(Activation, key=lambda _: subject.random.random())
+    activations = itertools.cycle([None, Activation.RELU, *shuffled])
 
     def draw(geometry: Geometry, layout: Callable[[], Layout], constant: bool) -> Case:
-        name = next(activations)
         case = partial(random_case, subject, geometry, direction, dtype, layout)
         return well_conditioned(
-            partial(case, activation=name and Activation(name), constant_weights=constant)
+            partial(case, activation=next(activations), constant_weights=constant)
         )
 
     def cases() -> Iterator[Case]:

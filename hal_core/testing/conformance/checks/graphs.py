@@ -15,6 +15,7 @@ from hal_core.testing.conformance.catalog import (
     require,
     unsupported,
 )
+from hal_core.testing.conformance.conv_cases import regular
 from hal_core.testing.conformance.rig import Rig, open_rig
 from hal_core.testing.conformance.subject import PATIENCE_SECONDS, Subject
 
@@ -65,8 +66,8 @@ def a_graph_of_operations_needs_no_warm_up(subject: Subject) -> Finding:
             x.copy_from(expected)
             graph.replay(stream=stream).synchronize(PATIENCE_SECONDS)
             if convolves:
-                geometry = {"stride": (1, 1), "dilation": (1, 1), "padding": [(0, 0)] * 2}
-                expected = reference.conv(expected, w, activation="relu", **geometry)
+                geometry = regular(2, 8, 24, (10, 10), 3, padded=False)
+                expected = reference.conv(expected, w, activation="relu", **geometry.settings)
             error = reference.relative_error(y.numpy(), reference.softmax(expected, 1))
             require(error <= reference.TOLERANCE["float32"], f"a replay is off by {error:.2g}")
         graph.close()
@@ -83,7 +84,7 @@ def _check_native_capture(rig: Rig) -> bool:
     rig.fill(source, 1, size)
     rig.fill(target, 0, 2 * size)
     rig.finish()
-    calls = []
+    calls: list[None] = []
 
     def submit() -> None:
         calls.append(None)

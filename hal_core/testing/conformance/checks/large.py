@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
-from hal_core.contract import Direction, ElementwiseKind, OutOfMemoryError, PoolKind
+import numpy as np
+
+from hal_core.contract import Direction, ElementwiseKind, OutOfMemoryError, PoolKind, reference
 from hal_core.contract.sizes import format_size
 from hal_core.testing.conformance.cases import Case
 from hal_core.testing.conformance.catalog import Finding, Status, check, unsupported
@@ -82,9 +84,6 @@ def far_apart_rows_are_found(subject: Subject, operation: str) -> Finding:
 
 @check("large.dense.{operation}", operation=_DENSE_OPERATIONS)
 def the_last_row_of_a_huge_tensor_is_right(subject: Subject, operation: str) -> Finding:
-    if not subject.thorough:
-        return unsupported("it fills gigabytes, so only the thorough depth runs it")
-
     def cases(dtype: str) -> Iterable[Case]:
         case = _DENSE_OPERATIONS[operation](subject, dtype, 2)
         names = _batched(case)
@@ -93,7 +92,35 @@ def the_last_row_of_a_huge_tensor_is_right(subject: Subject, operation: str) -> 
         )
         yield _stretched(case, names, Stretch(count=2**31 // row + 1))
 
-    return _survey_if_room(subject, cases)
+    return _survey_if_thorough(subject, cases)
+
+
+@check("large.dense.long_row")
+def a_row_of_more_than_2_to_the_31_works_or_is_declined(subject: Subject) -> Finding:
+    def cases(dtype: str) -> Iterable[Case]:
+        case = softmax_case([[[0.5], [0.5]]], dtype, dy=[[[1], [3]]])
+        case = replace(case, answer=[[-0.5], [0.5]])
+        yield _stretched(case, _batched(case), Stretch(count=2**31 + 2, axis=1))
+
+    return _survey_if_thorough(subject, cases)
+
+
+@check("large.dense.unfolded")
+def offsets_within_an_entry_do_not_overflow(subject: Subject) -> Finding:
+    """The input has 2.0e8 elements, but 5.5e9 once its windows are unfolded."""
+    geometry = regular(1, 512, 8, (4, 240, 416), 3)
+    corner = np.s_[..., -8:, -8:]
+
+    def cases(dtype: str) -> Iterable[Case]:
+        x, answer = np.zeros(geometry.shapes["x"], dtype), np.zeros(geometry.shapes["y"])
+        x[..., -6:, -6:] = subject.random.standard_normal(x[..., -6:, -6:].shape)
+        w = (subject.random.standard_normal(geometry.shapes["w"]) / 100).astype(dtype)
+        answer[corner] = reference.conv(x[corner], w, **geometry.settings)
+        layout = partial(channels_last, 5)
+        case = conv_case(geometry, Direction.FORWARD, dtype, {"x": x, "w": w}, layout)
+        yield replace(case, answer=answer)
+
+    return _survey_if_thorough(subject, cases)
 
 
 def _batched(case: Case) -> list[str]:
@@ -106,6 +133,12 @@ def _stretched(case: Case, names: list[str], stretch: Stretch) -> Case:
         for name, operand in case.operands.items()
     }
     return replace(case, operands=operands)
+
+
+def _survey_if_thorough(subject: Subject, cases: Callable[[str], Iterable[Case]]) -> Finding:
+    if not subject.thorough:
+        return unsupported("it fills gigabytes, so only the thorough depth runs it")
+    return _survey_if_room(subject, cases)
 
 
 def _survey_if_room(subject: Subject, cases: Callable[[str], Iterable[Case]]) -> Finding:

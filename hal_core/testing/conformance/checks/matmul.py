@@ -43,7 +43,8 @@ def matmul_case(
 def every_entry_matches_the_reference(subject: Subject, dtype: str) -> Finding:
     between, pick, normal = subject.between, subject.pick, subject.random.standard_normal
 
-    def draw(batches: tuple[int, int], m: int, k: int, n: int, layouts: list[Layout]) -> Case:
+    def draw(batches: tuple[int, int], sizes: list[int], layouts: list[Layout]) -> Case:
+        m, k, n = sizes
         activation = pick([*Activation]) if subject.chance() else None
         scale = 0.6 * activation_scale(activation) / math.sqrt(k)
         a, b = normal((batches[0], m, k)), normal((batches[1], k, n)) * scale
@@ -57,15 +58,15 @@ def every_entry_matches_the_reference(subject: Subject, dtype: str) -> Finding:
     def cases() -> Iterator[Case]:
         for _ in subject.rounds():
             for problem in (
-                ((1, 1), 128, 256, 64, [DENSE] * 3),
-                ((1, 1), pick([1, 8]), 512, 1000, [DENSE, _TRANSPOSED, DENSE]),
-                ((1, 1), between(1, 300), between(1, 1200), 1, [DENSE] * 3),
-                ((3, 3), *odd(), [DENSE] * 3),
-                ((3, 1), *odd(), [pick([DENSE, _TRANSPOSED]) for _ in range(3)]),
-                ((1, 2), 64, 32, 48, [_TRANSPOSED, DENSE, pick([DENSE, _TRANSPOSED])]),
-                ((2, 2), 32, 64, 32, [shifted(subject, DENSE) for _ in range(3)]),
-                ((2, 2), *odd(), [scattered(subject, 3) for _ in range(3)]),
-                ((2, 1), *odd(), [scattered(subject, 3, reverse=True) for _ in range(3)]),
+                ((1, 1), [128, 256, 64], [DENSE] * 3),
+                ((1, 1), [pick([1, 8]), 512, 1000], [DENSE, _TRANSPOSED, DENSE]),
+                ((1, 1), [between(1, 300), between(1, 1200), 1], [DENSE] * 3),
+                ((3, 3), odd(), [DENSE] * 3),
+                ((3, 1), odd(), [pick([DENSE, _TRANSPOSED]) for _ in range(3)]),
+                ((1, 2), [64, 32, 48], [_TRANSPOSED, DENSE, pick([DENSE, _TRANSPOSED])]),
+                ((2, 2), [32, 64, 32], [shifted(subject, DENSE) for _ in range(3)]),
+                ((2, 2), odd(), [scattered(subject, 3) for _ in range(3)]),
+                ((2, 1), odd(), [scattered(subject, 3, reverse=True) for _ in range(3)]),
             ):
                 yield well_conditioned(partial(draw, *problem))
 

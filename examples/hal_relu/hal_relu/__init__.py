@@ -1,0 +1,1 @@
+"""One more entry for the CPU."""

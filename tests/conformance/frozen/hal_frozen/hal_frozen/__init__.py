@@ -1,0 +1,1 @@
+"""The frozen backend for hal."""
