@@ -63,6 +63,8 @@ def _visible_to_child(plugin: Plugin, leased: Sequence[DeviceInfo]) -> list[Devi
 def _name_in_child(first: DeviceInfo, visible: dict[Plugin, list[DeviceInfo]]) -> str | None:
     """Return a HAL_DEVICE if the child's "auto" would otherwise be some other device."""
     seen = [info for infos in visible.values() for info in infos]
+    # Its index changes if this process has narrowed its own visibility since.
+    first = next((i for i in seen if (i.backend, i.uuid) == (first.backend, first.uuid)), first)
     if first not in seen or first == min(seen, key=lambda info: not info.is_accelerator):
         return None
     if sum(device_key(info) == device_key(first) for info in seen) == 1:

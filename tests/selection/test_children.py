@@ -105,3 +105,12 @@ def test_without_a_visibility_variable_a_child_still_keeps_to_the_lease(vendors,
     assert str(hal.device()) == str(hal.lease().device) == "acme:1"
     with pytest.raises(hal.DeviceNotFoundError, match="acme:0 is outside the lease"):
         hal.lease(2)
+
+
+def test_a_process_may_confine_itself_to_its_lease(hal_sim):
+    uuid = hal_sim.devices[1].info.uuid
+    with hal.lease(exclude=[0]) as lease, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HAL_SIM_VISIBLE_DEVICES", lease.env["HAL_SIM_VISIBLE_DEVICES"])
+        assert (str(lease.device), lease.device.info.uuid) == ("sim:0", uuid)
+        assert hal.device() is lease.device
+        assert lease.env["HAL_SIM_VISIBLE_DEVICES"] == "1"
