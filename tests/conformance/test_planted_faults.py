@@ -350,6 +350,39 @@ def test_every_hook_has_a_planted_fault():
     assert {param.values[0] for param in FAULTS + PROCESS_FAULTS} == set(HOOK_NAMES)
 
 
+NARROW_OFFSETS = """
+from hal_core.contract import DeviceUsage
+
+@hookimpl
+def hal_device_usage():
+    return DeviceUsage(free_memory=16 << 30)
+
+@hookimpl
+def hal_elementwise_entries(problem):
+    import numpy as np
+
+    def row(buffer, spec, index):
+        offset = buffer.offset + index * spec.strides[0] % 2**31 * spec.dtype.itemsize
+        return np.ndarray(spec.shape[1:], spec.dtype, buffer.handle, offset)
+
+    def run(stream, buffers, workspace):
+        for index in range(problem.y.shape[0]):
+            total = row(buffers[0], problem.a, index) + problem.scalar
+            row(buffers[2], problem.y, index)[...] = total
+
+    return [Entry(name="add", build=lambda: run)]
+"""
+
+
+def test_offsets_of_32_bits_are_caught(broken_plugin):
+    broken_plugin(NARROW_OFFSETS)
+    (check,) = checks(["large.sparse.add"])
+    with pytest.raises(ConformanceError, match=r"acme:add \(wrong in 4 of 4\)"):
+        finding = check.function(Subject("acme", check.name, thorough=False, seed=0))
+        if "no room" in finding.detail:
+            pytest.skip(finding.detail)
+
+
 NO_CORE_FILE = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
 
 

@@ -1,6 +1,6 @@
-"""Offsets past 2**31 elements, where 32-bit index arithmetic goes silently wrong.
+"""Sizes past a grid's limits, and offsets past 2**31 elements, where 32-bit arithmetic fails.
 
-Sparse strides reach them while touching a few pages. Only the thorough depth fills such tensors.
+Sparse strides reach such offsets while touching a few pages. Only the thorough depth fills them.
 """
 
 from __future__ import annotations
@@ -67,6 +67,29 @@ _OPERATIONS: dict[str, Callable[[Subject, str, int], Case]] = {
     "matmul": _matmul,
 }
 _DENSE_OPERATIONS = _OPERATIONS | {"softmax": _softmax}
+
+
+@check("large.many_rows")
+def more_rows_than_a_grid_axis_holds_are_all_done(subject: Subject) -> Finding:
+    """A kernel that gives each image a block on a GPU's second or third axis stops at 65535."""
+    rows, normal = 65536 + 3, subject.random.standard_normal
+
+    def cases() -> Iterable[Case]:
+        for channels, direction in zip((1, 4, 4, 4), (Direction.FORWARD, *Direction), strict=True):
+            geometry = regular(rows, 4, 4, (1, 2), 3, groups=4 // channels)
+            values = random_inputs(subject, geometry, direction)
+            yield conv_case(geometry, direction, "float32", values, _LAST)
+        for shape in ((rows, 3, 1), (rows, 2, 2)):
+            yield softmax_case(normal(shape), "float32")
+        yield pool_case(
+            normal((rows, 2, 2, 2)), "float32", PoolKind.MAX, [Axis(2, 2, 1)] * 2, _LAST
+        )
+        yield matmul_case(normal((rows, 2, 2)), normal((rows, 2, 2)), "float32")
+        a = Operand.of(normal((rows, 2, 2, 2)), "float32")
+        y = Operand.output(a.shape, "float32", _LAST())
+        yield elementwise_case(ElementwiseKind.COPY, a, None, y)
+
+    return survey(subject, cases(), repeat=False)
 
 
 @check("large.sparse.{operation}", operation=_OPERATIONS)
