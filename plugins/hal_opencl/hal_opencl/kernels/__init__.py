@@ -1,0 +1,122 @@
+"""Compiles and launches this plugin's own kernels.
+
+Shapes, strides, storage types and activations are arguments, so each kernel is compiled at most
+twice: to compute in float, and in double. Every kernel takes a pointer and a byte offset for each
+operand, and then one struct of `long`s, whose fields the entry lists in the same order.
+"""
+
+from __future__ import annotations
+
+import re
+import struct
+import threading
+from collections.abc import Iterable, Sequence
+from importlib import resources
+from typing import Any
+
+import pyopencl as cl
+
+from hal_core.contract import (
+    Activation,
+    BackendError,
+    Buffer,
+    Run,
+    TensorSpec,
+    UnsupportedError,
+    ceil_div,
+)
+from hal_opencl.context import OpenCLContext
+from hal_opencl.devices import GROUP_SIZE
+from hal_opencl.errors import translated
+from hal_opencl.streams import OpenCLStream
+
+TYPES = (
+    *("float32", "float16", "bfloat16", "float64", "bool"),
+    *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+)
+_ACTIVATIONS = (None, *Activation)
+# Groups are laid over two axes that stay below this. Past it, NVIDIA refuses the launch, and PoCL
+# compiles the kernel again.
+_WIDEST_GRID = 65534
+_LONG = struct.Struct("q")
+
+
+def type_code(spec: TensorSpec | None) -> int:
+    """Return the number by which kernels know an operand's type; -1 for an absent operand."""
+    return -1 if spec is None else TYPES.index(spec.dtype.name)
+
+
+def activation_code(activation: Activation | None) -> int:
+    """Return the number by which kernels know an activation."""
+    return _ACTIVATIONS.index(activation)
+
+
+def pack(fields: Iterable[int]) -> bytes:
+    """Return a kernel's struct."""
+    return b"".join(map(_LONG.pack, fields))
+
+
+def in_3d(values: Sequence[int], filler: int) -> tuple[int, ...]:
+    """Extend the values of one to three spatial axes to three."""
+    return (*[filler] * (3 - len(values)), *values)
+
+
+class Kernel:
+    """The kernel `name` of the file `name.cl`, built for one device."""
+
+    @translated
+    def __init__(self, context: OpenCLContext, name: str, double: bool, **constants: int) -> None:
+        constants |= {"GROUP_SIZE": GROUP_SIZE, "DOUBLE": int(double)}
+        constants |= {f"TYPE_{each.upper()}": code for code, each in enumerate(TYPES)}
+        constants |= {each.name: activation_code(each) for each in Activation}
+        options = ["-w", *(f"-D{key}={value}" for key, value in constants.items())]
+        source = _source("common.cl") + _source(f"{name}.cl")
+        try:
+            program = cl.Program(context.native, source).build(options)
+        except cl.RuntimeError as error:
+            message = f"{context.info} cannot build the kernel {name}: {error}"
+            raise BackendError(message, call=error.routine, code=error.code) from None
+        self._kernel = cl.Kernel(program, name)
+        self._lock = threading.Lock()  # Arguments are state of the kernel object.
+        most = self._kernel.get_work_group_info(
+            cl.kernel_work_group_info.WORK_GROUP_SIZE, context.device
+        )
+        if most < GROUP_SIZE:
+            raise UnsupportedError(
+                f"{context.info} runs {name} in groups of {most}, but it needs {GROUP_SIZE}."
+            )
+
+    def bind(self, groups: int, *constants: bytes) -> Run:
+        """Return a `run` that launches `groups` groups or a few more, with these last arguments."""
+        layers = ceil_div(groups, _WIDEST_GRID)
+        if layers > _WIDEST_GRID:
+            raise UnsupportedError(f"{groups} groups are too many for one OpenCL launch.")
+        grid, block = (1, ceil_div(groups, layers), layers), (GROUP_SIZE, 1, 1)
+        kernel, lock = self._kernel, self._lock
+
+        @translated
+        def run(stream: OpenCLStream, buffers: Sequence[Buffer | None], workspace: object) -> None:
+            arguments: list[Any] = []
+            for buffer in buffers:
+                memory, offset = (None, 0) if buffer is None else (buffer.handle, buffer.offset)
+                arguments += memory, _LONG.pack(offset)
+            arguments += constants
+            with lock:
+                for index, argument in enumerate(arguments):
+                    kernel.set_arg(index, argument)
+                stream.launch(kernel, grid, block)
+
+        return run
+
+
+def load(context: OpenCLContext, name: str, double: bool, **constants: int) -> Kernel:
+    """Return a kernel, built at its first use. Its `constants` become macros, and never vary."""
+    if (name, double) not in context.kernels:
+        context.kernels[name, double] = Kernel(context, name, double, **constants)
+    return context.kernels[name, double]
+
+
+def _source(file: str) -> str:
+    # Included here: drivers mishandle paths with spaces, and their caches miss a header's changes.
+    text = resources.files(__name__).joinpath(file).read_text()
+    return re.sub(r'#include "(.+)"', lambda match: _source(match[1]), text)

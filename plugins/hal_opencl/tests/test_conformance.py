@@ -1,0 +1,23 @@
+import pytest
+
+from hal_core.testing.conformance import conformance_test
+
+pytestmark = pytest.mark.usefixtures("opencl")
+
+# float64 is left out, since not every device has it: test_types.py covers that.
+test_conformance = conformance_test(
+    "opencl",
+    native=[
+        "enumeration.no_context",
+        "enumeration.fork",
+        "memory.pinned",
+        "events.*",
+        "launch.*",
+        "elementwise.copy",
+        *(
+            f"{operation}.{dtype}"
+            for operation in ("elementwise.*", "conv.forward", "softmax.*", "pool.*", "matmul")
+            for dtype in ("float32", "float16", "bfloat16")
+        ),
+    ],
+)
