@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import errno
+import functools
 import mmap
+import os
+from typing import TYPE_CHECKING
 
 from hal_core.contract import (
     ArgumentError,
@@ -17,8 +19,10 @@ from hal_core.contract import (
 from hal_core.contract.sizes import format_size
 from hal_cpu import host, libc
 
+if TYPE_CHECKING:
+    from hal_cpu.entries.machine import Machine
+
 _HUGE_PAGE = 2 << 20
-_MS_ASYNC = 1
 
 
 class CpuContext(DeviceContext):
@@ -32,6 +36,17 @@ class CpuContext(DeviceContext):
         super().__init__(info)
         self.threads = host.thread_count()
         self.l2_bytes = host.l2_bytes()
+        if os.environ.get("HAL_CPU_FORM"):
+            # A wrong setting should fail here, and not as a missing entry later.
+            self.machine  # noqa: B018
+
+    @functools.cached_property
+    def machine(self) -> Machine:
+        """What entries are planned for. The first use loads LLVM."""
+        from hal_cpu.entries.machine import Machine
+        from hal_cpu.jit.forms import chosen_form
+
+        return Machine(chosen_form(), self.threads, self.l2_bytes)
 
     def allocate(self, nbytes: int) -> Buffer:
         place = ctypes.c_void_p()
@@ -52,7 +67,7 @@ class CpuContext(DeviceContext):
         libc.free(buffer.handle)
 
     def wrap(self, address: int, nbytes: int) -> Buffer:
-        if nbytes and not _is_mapped(address, nbytes):
+        if nbytes and not libc.is_mapped(address, nbytes):
             raise ArgumentError(
                 f"The {nbytes} bytes at {address:#x} are not memory of this process. Check the "
                 "pointer, the shape and the strides, and that the memory is the host's."
@@ -62,13 +77,4 @@ class CpuContext(DeviceContext):
     def default_stream(self) -> NativeStream:
         from hal_cpu.streams import CallerStream
 
-        return CallerStream()
-
-
-def _is_mapped(address: int, nbytes: int) -> bool:
-    if not 0 < address < address + nbytes < 1 << 63:
-        return False
-    # An asynchronous msync only looks the range up, however long it is.
-    slack = address % mmap.PAGESIZE
-    failed = libc.msync(address - slack, nbytes + slack, _MS_ASYNC)
-    return not failed or ctypes.get_errno() != errno.ENOMEM
+        return CallerStream(self.threads)

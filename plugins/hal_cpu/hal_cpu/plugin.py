@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 from hal_core.contract import (
+    ConvProblem,
     DeviceContext,
     DeviceInfo,
     DeviceUsage,
+    ElementwiseProblem,
+    Entry,
+    LaunchConfig,
+    LaunchLimits,
+    LaunchRequest,
     LibraryInfo,
+    MatmulProblem,
+    NativeKernel,
     NativeStream,
     PluginInfo,
+    PoolProblem,
     PriorityRange,
+    SoftmaxProblem,
     hookimpl,
 )
+from hal_cpu.context import CpuContext
 
 
 @hookimpl
@@ -44,8 +55,6 @@ def hal_libraries() -> list[LibraryInfo]:
 
 @hookimpl
 def hal_open_device(info: DeviceInfo) -> DeviceContext:
-    from hal_cpu.context import CpuContext
-
     return CpuContext(info)
 
 
@@ -55,7 +64,73 @@ def hal_priority_range() -> PriorityRange:
 
 
 @hookimpl
-def hal_create_stream(context: DeviceContext, priority: int) -> NativeStream:
-    from hal_cpu.streams import CallerStream
+def hal_create_stream(context: CpuContext, priority: int) -> NativeStream:
+    from hal_cpu.streams import QueueStream
 
-    return CallerStream()
+    return QueueStream(context.threads, priority)
+
+
+@hookimpl
+def hal_launch_limits(context: CpuContext) -> LaunchLimits:
+    from hal_cpu import launch
+
+    return launch.limits(context)
+
+
+@hookimpl
+def hal_launch_config(context: CpuContext, request: LaunchRequest) -> LaunchConfig:
+    from hal_cpu import launch
+
+    return launch.configure(context, request)
+
+
+@hookimpl
+def hal_load_kernel(context: CpuContext, code: object, name: str) -> NativeKernel:
+    from hal_cpu import launch
+
+    return launch.load(context, code, name)
+
+
+@hookimpl
+def hal_conv_entries(context: DeviceContext, problem: ConvProblem) -> list[Entry]:
+    if not isinstance(context, CpuContext):
+        return []
+    from hal_cpu.entries import conv
+
+    return conv.entries(context.machine, problem)
+
+
+@hookimpl
+def hal_softmax_entries(context: DeviceContext, problem: SoftmaxProblem) -> list[Entry]:
+    if not isinstance(context, CpuContext):
+        return []
+    from hal_cpu.entries import softmax
+
+    return softmax.entries(context.machine, problem)
+
+
+@hookimpl
+def hal_pool_entries(context: DeviceContext, problem: PoolProblem) -> list[Entry]:
+    if not isinstance(context, CpuContext):
+        return []
+    from hal_cpu.entries import pooling
+
+    return pooling.entries(context.machine, problem)
+
+
+@hookimpl
+def hal_matmul_entries(context: DeviceContext, problem: MatmulProblem) -> list[Entry]:
+    if not isinstance(context, CpuContext):
+        return []
+    from hal_cpu.entries import matmul
+
+    return matmul.entries(context.machine, problem)
+
+
+@hookimpl
+def hal_elementwise_entries(context: DeviceContext, problem: ElementwiseProblem) -> list[Entry]:
+    if not isinstance(context, CpuContext):
+        return []
+    from hal_cpu.entries import elementwise
+
+    return elementwise.entries(context.machine, problem)

@@ -1,0 +1,1 @@
+"""From problems to programs: which kernels run, on which tiles."""

@@ -1,0 +1,1 @@
+"""From Python generators to loaded machine code."""

@@ -1,0 +1,97 @@
+"""The vector units that kernels are generated for."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from llvmlite import binding
+
+from hal_core.contract import ArgumentError
+
+
+class Form(NamedTuple):
+    """All that generated code assumes about a processor, and so part of its cache key."""
+
+    name: str
+    triple: str
+    cpu: str
+    """A feature level as LLVM names it; never the host's model, so that `needs` is the truth."""
+    needs: str
+    vector_bytes: int
+    register_tiles: tuple[tuple[int, int], ...]
+    """The (rows, vectors) of sums that a matrix product may keep in registers, best first."""
+    converts_half: bool = False
+    masked_loads: int = 0
+    """The smallest item, in bytes, that has a fast masked load; 0 if none has."""
+    masked_stores: int = 0
+
+
+_HOST = binding.get_process_triple()
+_X86 = _HOST if _HOST.startswith("x86_64") else "x86_64-unknown-linux-gnu"
+_ARM = _HOST if _HOST.startswith(("aarch64", "arm64")) else "aarch64-unknown-linux-gnu"
+_LEVEL_3 = "avx2 fma f16c bmi bmi2 lzcnt movbe"
+
+AVX512 = Form(
+    name="avx512",
+    triple=_X86,
+    cpu="x86-64-v4",
+    needs=f"{_LEVEL_3} avx512f avx512bw avx512cd avx512dq avx512vl",
+    vector_bytes=64,
+    register_tiles=((6, 4), (8, 3), (8, 2), (8, 1)),
+    converts_half=True,
+    masked_loads=1,
+    masked_stores=1,
+)
+# AVX2 has masked stores too, but they are microcoded on AMD's processors.
+AVX2 = Form(
+    name="avx2",
+    triple=_X86,
+    cpu="x86-64-v3",
+    needs=_LEVEL_3,
+    vector_bytes=32,
+    register_tiles=((6, 2), (4, 3), (8, 1)),
+    converts_half=True,
+    masked_loads=4,
+)
+NEON = Form(
+    name="neon",
+    triple=_ARM,
+    cpu="generic",
+    needs="",
+    vector_bytes=16,
+    register_tiles=((5, 4), (6, 3), (8, 2), (8, 1)),
+    converts_half=True,
+)
+GENERIC = Form(
+    name="generic",
+    triple=_HOST,
+    cpu="generic",
+    needs="",
+    vector_bytes=16,
+    register_tiles=((4, 2), (8, 1)),
+)
+FORMS = (AVX512, AVX2, NEON, GENERIC)
+
+
+def host_forms() -> list[Form]:
+    """List the forms that this processor can run, fastest first."""
+    features = binding.get_host_cpu_features()
+    return [
+        form
+        for form in FORMS
+        if form.triple == _HOST and all(features.get(name) for name in form.needs.split())
+    ]
+
+
+def chosen_form() -> Form:
+    """Return the form that HAL_CPU_FORM names, or else the host's fastest."""
+    runnable = host_forms()
+    setting = os.environ.get("HAL_CPU_FORM", "").strip()
+    for form in runnable:
+        if setting.lower() in ("", form.name):
+            return form
+    raise ArgumentError(
+        f"HAL_CPU_FORM is {setting!r}, but this processor runs "
+        f"{', '.join(form.name for form in runnable)}. Choose one of those, or unset it."
+    )

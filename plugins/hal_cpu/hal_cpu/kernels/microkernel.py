@@ -1,0 +1,232 @@
+"""The innermost loops of every matrix product: a tile of sums that stays in registers.
+
+A strip is a few rows of `a`, each dense along the depth. A panel is a few vectors' width of `b`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import NamedTuple
+
+from hal_cpu.jit.builder import Code, Module, Variable, Word
+from hal_cpu.jit.values import Element, Pointer, Value, element
+
+MOST_ROWS = 8
+UNROLL = 4
+_LINE_BYTES = 64
+
+
+class Clamp(IntEnum):
+    """The activations that are cheap enough to apply in registers."""
+
+    NONE = 0
+    RELU = 1
+    RELU6 = 2
+
+
+class Rows(NamedTuple):
+    """An address, or 0 for an absent matrix, and the elements from one row to the next."""
+
+    address: Word = 0
+    stride: Word = 0
+
+
+class Product(NamedTuple):
+    """`out = clamp(a @ b + sum(addends))`."""
+
+    a: Rows = Rows()
+    b: Rows = Rows()
+    panel_stride: Word = 0
+    depth: Word = 0
+    out: Rows = Rows()
+    addends: tuple[Rows, Rows, Rows] = (Rows(), Rows(), Rows())
+    clamp: Word = 0
+
+
+class Line(NamedTuple):
+    """Tiles of one shape, one after another down a panel or across a strip."""
+
+    row: Word = 0
+    panel: Word = 0
+    column: Word = 0
+    count: Word = 0
+    across: Word = 0
+    prefetch: Word = 0
+    prefetch_step: Word = 0
+
+
+class Microkernels(NamedTuple):
+    """The addresses of a product's kernels, by height. Those that it never needs are 0."""
+
+    rows: Word = 1
+    columns: Word = 1
+    whole: tuple[Word, ...] = (0,) * (MOST_ROWS + 1)
+    last: tuple[Word, ...] = (0,) * (MOST_ROWS + 1)
+    """For the last panel, where it is narrower."""
+    prefetches: Word = 1
+
+
+def prefetches_per_round(vector_bytes: int, vectors: int) -> int:
+    """Return how many lines a kernel prefetches for each UNROLL rows of its panel that it reads."""
+    return max(1, vector_bytes * vectors * UNROLL // _LINE_BYTES // 2)
+
+
+def microkernel(module: Module, dtype: str, rows: int, vectors: int) -> None:
+    """Emit `main(product, line)`. It returns the address at which its prefetching stopped."""
+    kind = element(dtype)
+    lanes = module.form.vector_bytes // kind.size
+    with module.function("main", 2) as code:
+        line = code.read(Line, code.arguments[1])
+        row, panel, column, ahead = map(code.variable, (*line[:3], line.prefetch))
+        with code.loop(line.count):
+            product = code.read(Product, code.arguments[0])
+            for matrix in (product.out, product.addends[-1]):
+                with code.when(matrix.address.ne(0)):
+                    for start in _starts(code, kind, matrix, row.value, rows):
+                        for offset in range(0, vectors * lanes, _LINE_BYTES // kind.size):
+                            (start + column.value + offset).prefetch()
+            zero = code.constant(0, kind.storage, lanes)
+            sums = [[code.variable(zero) for _ in range(vectors)] for _ in range(rows)]
+            _accumulate(code, kind, product, row.value, panel.value, sums, ahead)
+            # Read again, so that these fields hold no register during the loop above.
+            _finish(code, kind, code.read(Product, _opaque(code, 0)), row.value, column.value, sums)
+            across = code.read(Line, _opaque(code, 1)).across
+            row.value += (1 - across) * rows
+            panel.value += across
+            column.value += across * (vectors * lanes)
+        code.give(ahead.value)
+
+
+def _opaque(code: Code, argument: int) -> Value:
+    """Return an argument in such a way that LLVM cannot reuse earlier loads through it."""
+    cell = code.write([code.arguments[argument]])
+    return cell.atomic_load()
+
+
+def _starts(code: Code, kind: Element, matrix: Rows, row: Value, rows: int) -> Iterator[Pointer]:
+    start = code.pointer(matrix.address, kind) + row * matrix.stride
+    for _ in range(rows):
+        yield start
+        start += matrix.stride
+
+
+def _accumulate(
+    code: Code,
+    kind: Element,
+    product: Product,
+    row: Value,
+    panel: Value,
+    sums: list[list[Variable]],
+    ahead: Variable,
+) -> None:
+    lanes, vectors = sums[0][0].value.lanes, len(sums[0])
+    a = list(_starts(code, kind, product.a, row, len(sums)))
+    b = code.variable(code.pointer(product.b.address, kind) + panel * product.panel_stride)
+    prefetch_step = code.read(Line, code.arguments[1]).prefetch_step
+
+    def step(k: Value) -> None:
+        b_row = code.pointer(b.value, kind)
+        weights = [(b_row + index * lanes).load(lanes) for index in range(vectors)]
+        for start, totals in zip(a, sums, strict=True):
+            factor = start[k].splat(lanes)
+            for total, weight in zip(totals, weights, strict=True):
+                total.value = factor.fma(weight, total.value)
+        b.value = (b_row + product.b.stride).address
+
+    unrolled = product.depth & -UNROLL
+    with code.loop(unrolled, step=UNROLL) as k:
+        for _ in range(prefetches_per_round(code.form.vector_bytes, vectors)):
+            code.pointer(ahead.value).prefetch(level=2)
+            ahead.value += prefetch_step
+        for extra in range(UNROLL):
+            step(k + extra)
+    with code.loop(product.depth, start=unrolled) as k:
+        step(k)
+
+
+def _finish(
+    code: Code,
+    kind: Element,
+    product: Product,
+    row: Value,
+    column: Value,
+    sums: list[list[Variable]],
+) -> None:
+    lanes = sums[0][0].value.lanes
+
+    def places(matrix: Rows) -> Iterator[tuple[Variable, Pointer]]:
+        for start, totals in zip(_starts(code, kind, matrix, row, len(sums)), sums, strict=True):
+            for index, total in enumerate(totals):
+                yield total, start + column + index * lanes
+
+    for addend in product.addends:
+        with code.when(addend.address.ne(0)):
+            for total, place in places(addend):
+                total.value += place.load(lanes)
+    everything = [total for totals in sums for total in totals]
+    with code.when(product.clamp >= Clamp.RELU):
+        for total in everything:
+            total.value = total.value.at_least(0)
+    with code.when(product.clamp >= Clamp.RELU6):
+        for total in everything:
+            total.value = total.value.at_most(6)
+    for total, place in places(product.out):
+        place.store(total.value)
+
+
+class Multiplier:
+    """Emits the calls that cover a block of `rows` x `columns` sums with register tiles.
+
+    The rows are shared evenly among strips, because a strip of one or two rows runs at half speed.
+    """
+
+    def __init__(self, code: Code, table: Pointer, kind: Element, rows: Value) -> None:
+        self._code, self._table, self._kind = code, table, kind
+        self._kernels = code.read(Microkernels, table)
+        self._strips = (rows + self._kernels.rows - 1) // self._kernels.rows
+        self._height = (rows + self._strips - 1) // self._strips
+        self._tall = rows - self._strips * (self._height - 1)
+
+    def by_panels(self, product: Product, columns: Value, following: Value) -> None:
+        """Keep each panel in the first-level cache while all strips pass it.
+
+        Unless `following` is 0, `b` is packed and comes from afar: each panel then prefetches the
+        next, and the last one that at `following`.
+        """
+        code, width, size = self._code, self._kernels.columns, self._kind.size
+        record = code.write(product)
+        chances = self._strips * self._kernels.prefetches
+        step = ((width * (size * UNROLL) + chances - 1) // chances).at_most(_LINE_BYTES)
+        step = following.eq(0).select(0, step)
+        with code.loop((columns + width - 1) // width) as panel:
+            column = panel * width
+            upcoming = product.b.address + (panel + 1) * product.panel_stride * size
+            upcoming = (column + width < columns).select(upcoming, following)
+            ahead = following.eq(0).select(record.address, upcoming)
+            narrower = column + width > columns
+            tall = Line(0, panel, column, self._tall, 0, ahead, step)
+            ahead = code.call(self._kernel(self._height, narrower), record, code.write(tall))
+            with code.when(self._tall < self._strips):
+                short = tall._replace(
+                    row=self._tall * self._height, count=self._strips - self._tall, prefetch=ahead
+                )
+                code.call(self._kernel(self._height - 1, narrower), record, code.write(short))
+
+    def by_strips(self, product: Product, columns: Value) -> None:
+        """Finish each strip before the next, so that `a` and `out` are met in order."""
+        code, width = self._code, self._kernels.columns
+        record, whole = code.write(product), columns // width
+        with code.loop(self._strips) as strip:
+            height = (strip < self._tall).select(self._height, self._height - 1)
+            row = strip * self._height - (strip - self._tall).at_least(0)
+            for line, narrower in (
+                (Line(row, 0, 0, whole, 1, record), whole < 0),
+                (Line(row, whole, whole * width, 1, 1, record), whole >= 0),
+            ):
+                with code.when(narrower.select(whole * width < columns, whole > 0)):
+                    code.call(self._kernel(height, narrower), record, code.write(line))
+
+    def _kernel(self, height: Value, narrower: Value) -> Value:
+        whole = Microkernels._fields.index("whole")
+        return self._table[narrower.select(whole + MOST_ROWS + 1, whole) + height]

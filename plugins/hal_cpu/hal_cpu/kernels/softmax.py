@@ -1,0 +1,206 @@
+"""Softmax and its backward pass on dense (outer, length, inner) operands: (x, dy, y)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from hal_cpu.jit.builder import Code, Module, Word
+from hal_cpu.jit.values import F64, Pointer, Value, element
+from hal_cpu.kernels.functions import exp
+from hal_cpu.kernels.numbers import first_lanes, lanes_of, read, working_element, write
+
+WIDEST_BLOCK = 1024
+_CHUNK = 1024
+"""So many terms are summed in the working type, and the chunks in float64, so no sum sticks."""
+_CHAINS = 4
+
+
+class Softmax(NamedTuple):
+    """A unit is one row, or one block of columns."""
+
+    length: Word = 1
+    inner: Word = 1
+    block_columns: Word = 1
+    units: Word = 1
+    units_per_tile: Word = 1
+
+
+class _Spot(NamedTuple):
+    """One vector of each operand. With `count`, only that many lanes exist."""
+
+    code: Code
+    operands: Sequence[Pointer]
+    offset: Value
+    lanes: int
+    count: Value | None
+
+    def read(self, operand: int) -> Value:
+        return read(self.code, self.operands[operand] + self.offset, self.lanes, self.count)
+
+    def write(self, value: Value) -> None:
+        write(self.code, self.operands[_Y] + self.offset, value, self.count)
+
+    def masked(self, value: Value, filler: float) -> Value:
+        if self.count is None:
+            return value
+        return first_lanes(self.code, self.lanes, self.count).select(value, filler)
+
+
+_X, _DY, _Y = range(3)
+
+
+class _Formula(NamedTuple):
+    """The arithmetic, which is the same along rows and down columns."""
+
+    dtype: str
+    log: bool
+    backward: bool
+
+    @property
+    def keeps_exponentials(self) -> bool:
+        """They can wait in `y` for their sum without being rounded."""
+        return not self.log and self.dtype in ("float32", "float64")
+
+    def term(self, spot: _Spot, peak: Value, keep: bool) -> Value:
+        if self.backward:
+            return spot.read(_DY) if self.log else spot.read(_DY) * spot.read(_X)
+        term = exp(spot.read(_X) - peak)
+        if keep:
+            spot.write(term)
+        return term
+
+    def summary(self, total: Value) -> Value:
+        if self.backward:
+            return total
+        return total.apply("log") if self.log else 1 / total
+
+    def result(self, spot: _Spot, peak: Value, summary: Value, kept: bool) -> Value:
+        if self.backward and self.log:
+            return spot.read(_DY) - exp(spot.read(_X), may_be_positive=True) * summary
+        if self.backward:
+            return spot.read(_X) * (spot.read(_DY) - summary)
+        if self.log:
+            return spot.read(_X) - peak - summary
+        return (spot.read(_Y) if kept else exp(spot.read(_X) - peak)) * summary
+
+
+def _fold(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Combine all lanes into one number."""
+    while value.lanes > 2:
+        half = value.lanes // 2
+        value = combine(*(value.shuffle(value, range(at, at + half)) for at in (0, half)))
+    return combine(value.lane(0), value.lane(1))
+
+
+def _units(code: Code, dtype: str) -> tuple[Softmax, list[Pointer], Value, Value]:
+    plan, operands = code.read(Softmax, code.arguments[0]), code.pointer(code.arguments[1])
+    first = code.arguments[2] * plan.units_per_tile
+    places = [code.pointer(operands[index], element(dtype)) for index in range(3)]
+    return plan, places, first, (first + plan.units_per_tile).at_most(plan.units)
+
+
+def softmax_rows(module: Module, dtype: str, log: bool, backward: bool) -> None:
+    """Emit the task for an `inner` of 1.
+
+    NaN and infinities need no care: `x - peak` is then NaN somewhere, and so is the sum.
+    """
+    formula, lanes = _Formula(dtype, log, backward), lanes_of(module.form, dtype)
+    scalar, keeps = working_element(dtype).storage, formula.keeps_exponentials
+    with module.function("main", 4) as code:
+        plan, operands, first, end = _units(code, dtype)
+        whole, rest = plan.length & -lanes, plan.length & lanes - 1
+        with code.loop(end, start=first) as row:
+
+            def spot(column: Value, count: Value | None = None) -> _Spot:
+                return _Spot(code, operands, row * plan.length + column, lanes, count)
+
+            peak = code.constant(-math.inf, scalar, lanes)
+            if not backward:
+                peaks = [code.variable(peak) for _ in range(_CHAINS)]
+                chained = plan.length & -(lanes * _CHAINS)
+                with code.loop(chained, step=lanes * _CHAINS) as column:
+                    for index, chain in enumerate(peaks):
+                        chain.value = chain.value.at_least(spot(column + index * lanes).read(_X))
+                with code.loop(whole, start=chained, step=lanes) as column:
+                    peaks[0].value = peaks[0].value.at_least(spot(column).read(_X))
+                with code.when(rest.ne(0)):
+                    last = spot(whole, rest)
+                    peaks[1].value = peaks[1].value.at_least(last.masked(last.read(_X), -math.inf))
+                pairs = [peaks[at].value.at_least(peaks[at + 1].value) for at in (0, 2)]
+                peak = _fold(pairs[0].at_least(pairs[1]), Value.at_least).splat(lanes)
+
+            zeros = code.constant(0, scalar, lanes)
+            partial, total = code.variable(zeros), code.variable(code.constant(0, F64))
+            with code.when(rest.ne(0)):
+                last = spot(whole, rest)
+                partial.value = last.masked(formula.term(last, peak, keep=False), 0)
+            last_terms = partial.value
+            with code.loop(plan.length, step=_CHUNK * lanes) as start:
+                stop = (start + _CHUNK * lanes).at_most(whole)
+                with code.loop(stop, start=start, step=lanes) as column:
+                    partial.value += formula.term(spot(column), peak, keeps)
+                total.value += _fold(partial.value, Value.__add__).cast("fpext", F64)
+                partial.value = zeros
+            summary = formula.summary(total.value.cast("fptrunc", scalar)).splat(lanes)
+
+            with code.loop(whole, step=lanes) as column:
+                spot(column).write(formula.result(spot(column), peak, summary, keeps))
+            with code.when(rest.ne(0)):
+                last = spot(whole, rest)
+                if log or backward:
+                    last.write(formula.result(last, peak, summary, kept=False))
+                else:
+                    last.write(last_terms * summary)
+
+
+def softmax_columns(module: Module, dtype: str, log: bool, backward: bool) -> None:
+    """Emit the task for an `inner` above 1. Each lane has a column of its own."""
+    formula, lanes = _Formula(dtype, log, backward), lanes_of(module.form, dtype)
+    working, keeps = working_element(dtype), formula.keeps_exponentials
+    with module.function("main", 4) as code:
+        plan, operands, first, end = _units(code, dtype)
+        peaks, sums = code.stack(working, WIDEST_BLOCK), code.stack(working, WIDEST_BLOCK)
+        totals = code.stack(element("float64"), WIDEST_BLOCK)
+        with code.loop(end, start=first) as unit:
+            blocks = (plan.inner + plan.block_columns - 1) // plan.block_columns
+            outer, block = divmod(unit, blocks)
+            left = block * plan.block_columns
+            width = plan.block_columns.at_most(plan.inner - left)
+            corner, whole = outer * plan.length * plan.inner + left, width & -lanes
+
+            def sweep(body: Callable[[_Spot, Value], None], top: Value | int, stop: Value) -> None:
+                with code.loop(stop, start=top) as row:
+                    start = corner + row * plan.inner
+                    with code.loop(whole, step=lanes) as column:
+                        body(_Spot(code, operands, start + column, lanes, None), column)
+                    with code.when(whole < width):
+                        body(_Spot(code, operands, start + whole, lanes, width - whole), whole)
+
+            def find_peak(spot: _Spot, column: Value) -> None:
+                peaks[column] = (peaks + column).load(lanes).at_least(spot.read(_X))
+
+            def add_term(spot: _Spot, column: Value) -> None:
+                term = formula.term(spot, (peaks + column).load(lanes), keeps)
+                sums[column] = (sums + column).load(lanes) + term
+
+            def finish(spot: _Spot, column: Value) -> None:
+                peak, summary = ((each + column).load(lanes) for each in (peaks, sums))
+                spot.write(formula.result(spot, peak, summary, keeps))
+
+            zeros = code.constant(0, working.storage, lanes)
+            with code.loop(width, step=lanes) as column:
+                peaks[column], sums[column] = zeros.like(-math.inf), zeros
+                totals[column] = zeros.cast("fpext", F64)
+            if not backward:
+                sweep(find_peak, 0, plan.length)
+            with code.loop(plan.length, step=_CHUNK) as top:
+                sweep(add_term, top, (top + _CHUNK).at_most(plan.length))
+                with code.loop(width, step=lanes) as column:
+                    chunk = (sums + column).load(lanes).cast("fpext", F64)
+                    totals[column], sums[column] = (totals + column).load(lanes) + chunk, zeros
+            with code.loop(width, step=lanes) as column:
+                total = (totals + column).load(lanes).cast("fptrunc", working.storage)
+                sums[column] = formula.summary(total)
+            sweep(finish, 0, plan.length)

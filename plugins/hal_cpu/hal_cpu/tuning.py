@@ -1,0 +1,62 @@
+"""Every number that trades one cost against another. None is compiled in, so they are cheap to try.
+
+Cycles are estimates for one core that starts two vector multiply-adds a cycle. Only their ratios
+matter: they choose between plans, and never change a result's accuracy.
+"""
+
+# Threads
+SPIN_NANOSECONDS = 500_000
+"""How long a thread without work stays awake. Waking one costs about 50 microseconds."""
+SMALLEST_TILE_CYCLES = 12_000
+"""Less work than this is not worth handing to another thread."""
+LARGEST_TILE_CYCLES = 300_000
+"""About how long an urgent stream waits for a thread, outside matrix products."""
+TILES_PER_THREAD = 4
+"""More tiles even out threads that run at different speeds."""
+
+# Elementwise work
+TRANSPOSE_SIDE = 64
+
+# Matrix products
+BLOCK_DEPTH = {16: 256, 32: 256, 64: 128}
+"""By vector bytes: so many rows of a panel stay in the first-level cache."""
+STREAMED_DEPTH = 32
+"""The same where `b` is read once, where it lies, in long rows."""
+SCRATCH_BYTES = (512 << 10, 1 << 20)
+"""A thread's scratch is as large as its second-level cache, within these bounds."""
+TILE_SHARE_OF_CACHE = 0.7
+RESIDENT_SHARE_OF_CACHE = 0.26
+"""A `b` this small stays in the second-level cache, and is multiplied strip by strip."""
+PACKING_PIXELS = 512
+"""Weights that change on each call are packed first if an image has this many outputs."""
+SPLIT_ELEMENTS_PER_THREAD = 64 << 10
+"""A weight gradient smaller than this is summed in parts, to give each thread some."""
+TILE_CYCLES = 500
+STRAGGLER_SHARE = 0.3
+"""The part of a tile for which the other threads wait at the end of a step."""
+REREAD_CYCLES = 0.1
+"""For an element that another tile reads too."""
+VECTOR_MOVE_CYCLES = 3.0
+SCALAR_MOVE_CYCLES = 2.5
+TRANSPOSE_CYCLES = 0.25
+ROW_MOVE_CYCLES = 6.0
+TABLE_CYCLES = 5.0
+
+# Winograd
+WINOGRAD_PATCHES = (24, 48)
+"""Patches that share one pass over the weights: where those stay in a cache, and where not."""
+WINOGRAD_CACHED_WEIGHT_BYTES = 4 << 20
+WINOGRAD_SUMS_SHARE_OF_CACHE = 0.45
+WINOGRAD_TRANSFORM_CYCLES = 150
+"""For one vector of one patch, in or out."""
+WINOGRAD_GAIN = 1.25
+"""It is ranked first where it is expected to be this much faster than the direct product."""
+MEMORY_BYTES_PER_CYCLE = 3.0
+
+# Depthwise convolution
+DEPTHWISE_RUNS = (8, 7, 4, 2, 1)
+"""How many neighbouring outputs may be summed at once."""
+
+# Softmax
+SOFTMAX_COLUMN_BYTES = 256 << 10
+"""Along an outer axis, columns are taken in blocks of about this size."""
