@@ -32,11 +32,19 @@ def visible_cards(setting: str | None, uuids: Sequence[str]) -> list[int]:
 
 def _by_number(entry: str, uuids: Sequence[str]) -> int | None:
     number = _NUMBER.match(entry)
-    return int(number[1]) if number and 0 <= int(number[1]) < len(uuids) else None
+    if number is None or abs(int(number[1])) >= 2**63:
+        return None
+    place = int(number[1]) % 2**32  # the driver keeps 32 bits
+    return place if place < len(uuids) else None
 
 
 def _by_uuid(entry: str, uuids: Sequence[str]) -> int | None:
-    if not entry.startswith(_UUID_PREFIX) or entry == _UUID_PREFIX:
+    if not entry.startswith(_UUID_PREFIX) or not _digits(entry):
         return None
-    matches = [i for i, uuid in enumerate(uuids) if uuid.lower().startswith(entry.lower())]
+    matches = [i for i, uuid in enumerate(uuids) if _digits(uuid).startswith(_digits(entry))]
     return matches[0] if len(matches) == 1 else None
+
+
+def _digits(uuid: str) -> str:
+    """Hyphens do not count, nor does anything after a whole UUID."""
+    return uuid.removeprefix(_UUID_PREFIX).replace("-", "").lower()[:32]

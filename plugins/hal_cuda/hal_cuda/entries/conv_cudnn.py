@@ -15,6 +15,7 @@ from hal_core.contract import (
     Direction,
     Entry,
     Run,
+    TensorSpec,
     UnsupportedError,
     channels_last_order,
     dense_strides,
@@ -22,64 +23,71 @@ from hal_core.contract import (
 from hal_cuda.bindings.cudnn import Heuristics, Note
 from hal_cuda.entries.cudnn_graph import Engine, Graph
 from hal_cuda.entries.elementwise import weight_packing, with_epilogue
-from hal_cuda.entries.vendor import FIRST_CHOICE
+from hal_cuda.entries.vendor import FIRST_CHOICE, UNFUSED
 
 if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
 
-_FUSED_ACTIVATIONS = (None, Activation.RELU, Activation.RELU6)
-_ENGINES_BY_DEFAULT = 3
-_ENGINES_TO_TUNE = 10
+_MOST_ENGINES = 10
+_MOST_BESIDE_FUSED = 2
 _LARGEST_SIZE = 2**31 - 1
+# Some engines accept a smaller alignment, and then fault.
+_ALIGNMENT = 16
+_GENERIC_ENGINE = 0  # of a fused graph: hundreds of times slower than a separate epilogue
+# Engines that round float32 to TF32 without any note that says so.
+_UNDECLARED_TF32 = {(Direction.BACKWARD_WEIGHTS, 17)}
 
 
 def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
-    """Offer cuDNN's engines for operands that are dense in one layout."""
+    """Offer cuDNN's engines for aligned operands that are dense in one layout."""
     order = _common_order(problem)
-    if order is None or max(*problem.x.shape, *problem.y.shape) > _LARGEST_SIZE:
+    if order is None or not _is_safe(problem):
         return
     packing = None
-    if problem.flip or not problem.w.is_dense(order):
+    if problem.flip or not _is_ready(problem.w, order):
         if problem.direction is Direction.BACKWARD_WEIGHTS:
             return
         packing = weight_packing(context, problem.w, order, problem.flip)
         strides = dense_strides(problem.w.shape, order)
         problem = replace(problem, w=replace(problem.w, strides=strides, alignment=MAX_ALIGNMENT))
-    problem = replace(problem, padding=_even_padding(problem))
+    problem = replace(problem, padding=tuple((before, before) for before, _ in problem.padding))
     bare = replace(problem, bias=None, residual=None, activation=None)
     with context.planning:
-        found = []
-        if problem.activation in _FUSED_ACTIVATIONS and (
-            problem.residual is None or problem.residual.is_dense(order)
-        ):
-            found = _offer(context, problem, order)
-        if not found and problem != bare:
-            found = [_then_epilogue(context, problem, e) for e in _offer(context, bare, order)]
-    for place, entry in enumerate(found):
-        yield replace(entry, rank=FIRST_CHOICE - place, packing=packing)
+        if problem == bare:
+            ranked = {FIRST_CHOICE: _offer(context, bare, order, _MOST_ENGINES)}
+        else:
+            fusable = _can_fuse(problem, order)
+            fused = _offer(context, problem, order, _MOST_ENGINES, fused=True) if fusable else []
+            most = _MOST_BESIDE_FUSED if len(fused) > 2 else _MOST_ENGINES
+            unfused = [
+                _then_epilogue(context, problem, e) for e in _offer(context, bare, order, most)
+            ]
+            ranked = {FIRST_CHOICE: fused, UNFUSED: unfused}
+    for rank, found in ranked.items():
+        for place, entry in enumerate(found):
+            yield replace(entry, rank=rank - place, packing=packing)
 
 
-def _offer(context: CudaContext, problem: ConvProblem, order: Sequence[int]) -> list[Entry]:
+def _offer(
+    context: CudaContext,
+    problem: ConvProblem,
+    order: Sequence[int],
+    most: int,
+    *,
+    fused: bool = False,
+) -> list[Entry]:
     """Plan the heuristics' best engines that the options allow."""
-    options = problem.options
-    most = _ENGINES_TO_TUNE if options.tune or options.entry else _ENGINES_BY_DEFAULT
-    most = _ENGINES_TO_TUNE
-    limit = options.workspace_limit
+    options, limit = problem.options, problem.options.workspace_limit
     found: dict[str, Entry] = {}
-    for engine in _engines(context, problem, order):
+    for engine in _engines(context, problem, order, fused):
         if engine.compiles or engine.has(
             Note.DOWN_CONVERT_INPUTS, Note.REDUCED_PRECISION_REDUCTION
         ):
             continue
-        entry = Entry(
-            name=engine.name(),
-            build=engine.build,
-            deterministic=not engine.has(Note.NONDETERMINISTIC),
-            reduced_precision=problem.x.dtype.name == "float32" and engine.has(Note.TENSOR_CORE),
-            transform=engine.has(Note.FFT, Note.WINOGRAD),
-        )
+        entry = _describe(problem, engine)
         if (
             entry.name in found
+            or (fused and engine.index == _GENERIC_ENGINE)
             or (entry.reduced_precision and not options.allow_tf32)
             or (entry.transform and options.direct_only)
             or (options.deterministic and not entry.deterministic)
@@ -96,13 +104,28 @@ def _offer(context: CudaContext, problem: ConvProblem, order: Sequence[int]) -> 
     return list(found.values())
 
 
-def _engines(context: CudaContext, problem: ConvProblem, order: Sequence[int]) -> Iterator[Engine]:
+def _describe(problem: ConvProblem, engine: Engine) -> Entry:
+    tensor_cores = engine.has(Note.TENSOR_CORE)
+    rounds = tensor_cores or (problem.direction, engine.index) in _UNDECLARED_TF32
+    return Entry(
+        name=engine.name(),
+        build=engine.build,
+        deterministic=not engine.has(Note.NONDETERMINISTIC),
+        reduced_precision=rounds and problem.x.dtype.name == "float32",
+        # Tensor cores take several groups as one block-diagonal product, so NaN crosses them.
+        transform=engine.has(Note.FFT, Note.WINOGRAD) or (tensor_cores and problem.groups > 1),
+    )
+
+
+def _engines(
+    context: CudaContext, problem: ConvProblem, order: Sequence[int], fused: bool
+) -> Iterator[Engine]:
     try:
         graph = Graph(context, problem, order)
     except BackendError:
         context.raise_if_lost("cudnnBackendFinalize")
         return
-    for mode in (Heuristics.MODE_A, Heuristics.FALLBACK):
+    for mode in (Heuristics.MODE_A,) if fused else (Heuristics.MODE_A, Heuristics.FALLBACK):
         try:
             yield from graph.engines(mode)
         except BackendError:  # this is how a heuristic says that it has nothing
@@ -140,11 +163,28 @@ def _common_order(problem: ConvProblem) -> tuple[int, ...] | None:
     return max(orders, key=problem.w.is_dense, default=None)
 
 
-def _even_padding(problem: ConvProblem) -> tuple[tuple[int, int], ...]:
-    """Make the padding symmetric wherever that gives the same windows: more engines take it."""
-    padding = []
-    for axis, (before, after) in enumerate(problem.padding):
+def _is_ready(spec: TensorSpec, order: Sequence[int]) -> bool:
+    return spec.is_dense(order) and spec.alignment >= _ALIGNMENT
+
+
+def _can_fuse(problem: ConvProblem, order: Sequence[int]) -> bool:
+    """Other epilogues have only engines that take seconds to compile."""
+    return (
+        problem.activation in (None, Activation.RELU)
+        and (problem.bias is None or problem.bias.alignment >= _ALIGNMENT)
+        and (problem.residual is None or _is_ready(problem.residual, order))
+    )
+
+
+def _is_safe(problem: ConvProblem) -> bool:
+    x, y = problem.x, problem.y
+    if min(x.alignment, y.alignment) < _ALIGNMENT or max(*x.shape, *y.shape) > _LARGEST_SIZE:
+        return False
+    # Some engines accept asymmetric padding and give wrong results, so it must be symmetric in
+    # effect: the padding before, used on both sides, has to give the same windows.
+    for axis, (before, _) in enumerate(problem.padding):
         reach = (problem.w.shape[2 + axis] - 1) * problem.dilation[axis] + 1
-        outputs = (problem.x.shape[2 + axis] + 2 * before - reach) // problem.stride[axis] + 1
-        padding.append((before, before if outputs == problem.y.shape[2 + axis] else after))
-    return tuple(padding)
+        outputs = (x.shape[2 + axis] + 2 * before - reach) // problem.stride[axis] + 1
+        if outputs != y.shape[2 + axis]:
+            return False
+    return True

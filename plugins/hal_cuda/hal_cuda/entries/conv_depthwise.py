@@ -24,19 +24,21 @@ if TYPE_CHECKING:
 _THREADS = 128
 _MOST_TAPS = 49
 _WIDEST_WINDOW = 16
-_THREADS_TO_FILL = 512  # for each multiprocessor
+_THREADS_TO_FILL = 256  # for each multiprocessor
 _TAPS_THEN_CHANNELS = (2, 3, 1, 0)
-# Rows, columns and most channels that a thread takes, largest first.
-_TILES = ((4, 2, 4), (2, 4, 4), (2, 2, 8), (2, 2, 4), (1, 2, 4), (1, 1, 4))
+# Rows, columns and most channels that a thread takes, best first where there is work enough.
+_TILES = ((2, 2, 8), (7, 2, 4), (2, 2, 4), (1, 2, 4), (1, 1, 4))
 
 
 def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
-    """Offer several tiles. The default is the largest that still fills the GPU."""
+    """Offer several tiles. The default is the first that still fills the GPU."""
     if not _fits(problem):
         return
     packing = weight_packing(context, problem.w, _TAPS_THEN_CHANNELS, problem.flip)
     kernels = {}
     for tile in _TILES:
+        if tile[0] > 2 and math.prod(problem.w.shape[2:]) > 9:
+            continue  # it would take seconds to compile
         kernel = depthwise_kernel(problem, *tile)
         kernels["depthwise_{ROWS}x{COLUMNS}x{VECTOR}".format(**kernel.settings)] = kernel
     enough = context.multiprocessors * _THREADS_TO_FILL // _THREADS

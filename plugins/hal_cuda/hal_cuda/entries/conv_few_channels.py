@@ -26,20 +26,18 @@ _STEP_BYTES = 1024  # the weights of four taps for a group of 32 filters
 
 
 def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
-    """Offer tiles of several heights. The default is the tallest that still fills the GPU."""
+    """Offer the heights of tile whose patch of x fits in shared memory."""
     taps = math.prod(problem.w.shape[2:])
     if problem.x.shape[1] > 4 or taps > _MOST_TAPS or not suits_tensor_cores(context, problem):
         return
-    heights = [rows for rows in (4, 2, 1) if _patch_pixels(problem, rows) <= _MOST_PATCH_PIXELS]
+    heights = [rows for rows in (2, 1) if _patch_pixels(problem, rows) <= _MOST_PATCH_PIXELS]
     kernels = {rows: few_channels_kernel(problem, rows) for rows in heights}
-    enough = 4 * context.multiprocessors
-    best = next((rows for rows, kernel in kernels.items() if kernel.blocks >= enough), 1)
     groups = pad_up(ceil_div(problem.y.shape[1], 32), _groups_a_block(problem))
     for rows, kernel in kernels.items():
         packer = replace(kernel, function="pack", blocks=groups)
         yield Entry(
             name=f"few_channels_{rows}",
-            rank=70 if rows == best else 30,
+            rank=70 if rows == heights[0] else 30,
             build=partial(kernel.build, context),
             packing=Packing(
                 nbytes=groups * ceil_div(taps, 4) * _STEP_BYTES,

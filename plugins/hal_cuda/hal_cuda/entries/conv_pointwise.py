@@ -15,7 +15,7 @@ from hal_cuda.entries.geometry import is_pointwise
 if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
 
-_RANK = 40
+_RANK = 20
 
 
 def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:

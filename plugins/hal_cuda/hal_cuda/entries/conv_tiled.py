@@ -18,6 +18,7 @@ from hal_cuda.entries.kernel import (
     divisors,
     epilogue_settings,
 )
+from hal_cuda.entries.vendor import FIRST_CHOICE, UNFUSED
 
 if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
 _SLICE = 64
 _ROW_BYTES = 128
 _VECTOR = 8
+_ALTERNATIVE = 25
+_REGISTERS = 65536
+_SHARED_BYTES = 227 * 1024
 
 
 class Tiling(NamedTuple):
@@ -47,17 +51,23 @@ def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
     x, w = problem.x, problem.w
     if not (suits_tensor_cores(context, problem) and _is_vectorised(x)):
         return
-    if max(*x.shape[2:], *problem.stride, *problem.dilation, *sum(problem.padding, ())) >= (
-        NARROW_LIMIT // 4
-    ):
+    geometry = (*x.shape[2:], *problem.stride, *problem.dilation, *sum(problem.padding, ()))
+    if max(geometry) * max(w.shape[2:]) >= NARROW_LIMIT // 2:  # coordinates are always 32-bit
         return
     ready = w.is_channels_last and w.alignment >= WIDEST_ACCESS and not problem.flip
     packing = None if ready else weight_packing(context, w, channels_last_order(4), problem.flip)
-    for place, tiling in enumerate(_tilings(context, problem)):
-        kernel = tiled_kernel(problem, tiling)
+    pixels, filters, depth = _product_shape(problem)
+    small = ceil_div(pixels, 64) * ceil_div(filters, 32) <= 2 * context.multiprocessors
+    tilings = (_small_tilings if small else _large_tilings)(context, problem)
+    # cuDNN's fused kernels are ahead where the arithmetic, and not memory or latency, is the limit.
+    ahead = context.capability == (9, 0) and (small or depth < 1024)
+    rank = FIRST_CHOICE + 10 if ahead else UNFUSED + 1
+    for tiling in dict.fromkeys(tilings):
+        kernel = tiled_kernel(problem, tiling._replace(warp_groups=context.capability == (9, 0)))
         if kernel.shared_bytes <= context.max_shared_bytes:
             build = partial(kernel.build, context)
-            yield Entry(name=str(tiling), rank=30 - place, packing=packing, build=build)
+            yield Entry(name=str(tiling), rank=rank, packing=packing, build=build)
+            rank = _ALTERNATIVE
 
 
 def suits_tensor_cores(context: CudaContext, problem: ConvProblem) -> bool:
@@ -81,8 +91,14 @@ def tiled_kernel(problem: ConvProblem, tiling: Tiling) -> Kernel:
     inbox_bytes = tiling.rows * tiling.columns * 4 if tiling.split > 1 else 0
     column_tiles = ceil_div(filters, tiling.columns)
     warps = tiling.threads // 32
-    narrow = tiling.warp_groups or tiling.columns == 32 or tiling.rows >= 32 * warps
-    sums_each = tiling.rows * tiling.columns // tiling.threads
+    narrow = tiling.warp_groups or tiling.columns % 64 or tiling.rows >= 32 * warps
+    # Asking for as many resident blocks as the sums and the epilogue's operands leave room for
+    # keeps the compiler from spending registers that would halve their number.
+    sums = tiling.rows * tiling.columns // tiling.threads
+    registers = sums + (sums // 2 if problem.residual else 0) + tiling.columns // 8 + 40
+    resident = min(
+        _REGISTERS // (registers * tiling.threads), _SHARED_BYTES // (ring_bytes + inbox_bytes)
+    )
     return Kernel(
         file="conv_tiled",
         settings={
@@ -93,7 +109,7 @@ def tiled_kernel(problem: ConvProblem, tiling: Tiling) -> Kernel:
             "SPLIT": tiling.split,
             "WARP_GROUPS": tiling.warp_groups,
             "WARPS_ACROSS": 1 if narrow else 2,
-            "RESIDENT": 2 if sums_each * tiling.threads <= 128 * 128 else 1,
+            "RESIDENT": max(1, resident if resident < 4 else resident // 2 * 2),
             "STEPS": min(ceil_div(depth, 16), 4),
             "POINTWISE": is_pointwise(problem),
         },
@@ -115,12 +131,39 @@ def tiled_kernel(problem: ConvProblem, tiling: Tiling) -> Kernel:
     )
 
 
-def _tilings(context: CudaContext, problem: ConvProblem) -> list[Tiling]:
-    groups = context.capability == (9, 0)
-    found = [Tiling(128, 128, 256, 3, 1, groups), Tiling(128, 64, 128, 3, 1, groups)]
-    found += [Tiling(64, 32, 128, 4, 1, False), Tiling(64, 64, 128, 4, 1, False)]
-    if context.has_clusters:
-        found += [Tiling(64, 64, 128, 4, 2, groups), Tiling(64, 32, 128, 4, 8, groups)]
+def _small_tilings(context: CudaContext, problem: ConvProblem) -> list[Tiling]:
+    """With too few outputs to fill the GPU, a long depth is split."""
+    pixels, filters, depth = _product_shape(problem)
+    units, slices = context.multiprocessors, ceil_div(depth, _SLICE)
+    tiles = ceil_div(pixels, 64) * ceil_div(filters, 32)
+    splits = [
+        n for n in (8, 4, 2) if context.has_clusters and slices >= 6 and tiles * n <= 2 * units
+    ]
+    split = [Tiling(64, 32, 128, 6, n) for n in splits[:2]]
+    whole = [Tiling(64, 32, 128, 4)]
+    if filters > 32:
+        split += [Tiling(64, 64, 128, 6, min(2 * n, 8)) for n in splits[:1]]
+        whole.insert(0 if tiles > units else 1, Tiling(64, 64, 128, 4))
+    return split + whole if slices >= 16 or tiles <= units // 4 else whole + split
+
+
+def _large_tilings(context: CudaContext, problem: ConvProblem) -> list[Tiling]:
+    """Prefer the widest tile that wastes few columns, as long as there are enough blocks."""
+    pixels, filters, depth = _product_shape(problem)
+    units = context.multiprocessors
+    by_width = {
+        128: [Tiling(64, 128, 128, 3), Tiling(128, 128, 256, 3)],
+        96: [Tiling(128, 96, 256, 3), Tiling(64, 96, 128, 3)],
+        64: [Tiling(128, 64, 128, 3), Tiling(64, 64, 128, 4)],
+        32: [Tiling(128, 32, 128, 3), Tiling(256, 32, 256, 3)],
+    }
+    if pixels * filters >= 128 * 128 * 2.5 * units and depth >= 256 and problem.residual is None:
+        by_width[128].reverse()
+    # Each further column tile reads x again, which costs about as much as 32 wasted columns.
+    widths = sorted(by_width, key=lambda width: ceil_div(filters, width) * (width + 32))
+    found = [tiling for width in widths[:3] if width < filters + 64 for tiling in by_width[width]]
+    if filters > 32 and ceil_div(pixels, 64) * ceil_div(filters, 64) <= 2.5 * units:
+        found.insert(0, Tiling(64, 64, 128, 4))
     return found
 
 

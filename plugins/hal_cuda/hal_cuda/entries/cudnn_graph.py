@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from hal_core.contract import (
-    Activation,
     BackendError,
     BoundedCache,
     ConvProblem,
@@ -25,7 +24,7 @@ from hal_cuda.bindings.cudnn import Attribute, Descriptor, Heuristics, Kind, Not
 if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
 
-_MOST_CONFIGS = 48
+_MOST_CONFIGS = 128
 _MOST_KNOBS = 16
 _REMEMBERED_PACKS = 32
 _USEFUL_ALIGNMENT = 16
@@ -53,14 +52,14 @@ class Graph:
             },
         )
 
-    def engines(self, mode: Heuristics) -> list[Engine]:
+    def engines(self, mode: Heuristics) -> Iterator[Engine]:
         """Return what one of cuDNN's heuristics proposes, best first."""
         heuristics = Descriptor(
             Kind.HEURISTICS,
             {Attribute.HEURISTICS_GRAPH: self.descriptor, Attribute.HEURISTICS_MODE: mode},
         )
         found = heuristics.children(Attribute.HEURISTICS_RESULTS, Kind.ENGINE_CONFIG, _MOST_CONFIGS)
-        return [Engine(self, config) for config in found]
+        return (Engine(self, config) for config in found)
 
     def _operations(self) -> list[Descriptor]:
         problem = self._problem
@@ -71,6 +70,7 @@ class Graph:
             return [self._convolution(x=operands[0], w=operands[2], y=operands[1])]
         x, w, bias, residual, y = operands
         # In this order, which is the pattern of cuDNN's precompiled fused kernels.
+        steps: list[tuple[Pointwise, Descriptor | None]]
         steps = [(Pointwise.ADD, other) for other in (residual, bias) if other]
         if problem.activation:
             steps.append((Pointwise.RELU, None))
@@ -128,8 +128,6 @@ class Graph:
         }
         if mode is Pointwise.RELU:
             settings[Attribute.POINTWISE_NAN_PROPAGATION] = cudnn.PROPAGATE_NAN
-            if self._problem.activation is Activation.RELU6:
-                settings[Attribute.POINTWISE_UPPER_CLIP] = 6.0
         attributes = {
             Attribute.OPERATION_POINTWISE: Descriptor(Kind.POINTWISE, settings),
             Attribute.OPERATION_X: source,

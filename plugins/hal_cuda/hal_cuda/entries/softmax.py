@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 _THREADS = 256
 _MOST_THREADS = 1024
 _LARGEST_CLUSTER = 8
+_REGISTERS_FOR_DATA = 32768  # half of a multiprocessor's
 _ROW_REGISTERS = 32
 _COLUMN_REGISTERS = 96
 _STREAMED_RUN = 8  # HELD in softmax_streaming.cu
@@ -45,24 +46,21 @@ def entries(context: CudaContext, problem: SoftmaxProblem) -> Iterator[Entry]:
         )
 
 
-def rows_kernel(
-    context: CudaContext,
-    problem: SoftmaxProblem,
-    registers: int = _ROW_REGISTERS,
-    threads: int = _THREADS,
-) -> Kernel | None:
-    """Spread each row over as few threads as hold it in about `registers` registers each."""
+def rows_kernel(context: CudaContext, problem: SoftmaxProblem) -> Kernel | None:
+    """Spread each row over as few threads as can hold it."""
     rows, length, _ = problem.x.shape
     vector = _vector_width(problem, length, WIDEST_ACCESS // problem.x.dtype.itemsize)
     vectors = length // vector
+    # Merging across blocks is slow enough that long rows gain from fuller threads.
+    registers = _ROW_REGISTERS * (1 if length <= _ROW_REGISTERS * _THREADS else 2)
     most_held = max(min(registers // (vector * _registers_each(problem)), 16), 1)
     # Fewer than 8 lanes would read less than a cache line together.
     sharers = max(power_of_two(ceil_div(vectors, most_held)), min(power_of_two(vectors), 8))
-    cluster = min(max(sharers // threads, 1), _LARGEST_CLUSTER) if context.has_clusters else 1
+    cluster = min(max(sharers // _THREADS, 1), _LARGEST_CLUSTER) if context.has_clusters else 1
     lanes = sharers // cluster
-    if lanes > _MOST_THREADS:
+    if lanes > _MOST_THREADS or lanes * registers > _REGISTERS_FOR_DATA:
         return None
-    threads = max(threads, lanes)
+    threads = max(_THREADS, lanes)
     held = ceil_div(vectors, sharers)
     return Kernel(
         file="softmax_rows",
@@ -81,15 +79,14 @@ def rows_kernel(
     )
 
 
-def columns_kernel(
-    problem: SoftmaxProblem, registers: int = _COLUMN_REGISTERS, threads: int = _THREADS
-) -> Kernel | None:
+def columns_kernel(problem: SoftmaxProblem) -> Kernel | None:
     """Give each thread whole columns if they are short, and else share them within a block."""
     outer, length, inner = problem.x.shape
-    room = registers // _registers_each(problem)
+    room = _COLUMN_REGISTERS // _registers_each(problem)
     lanes = power_of_two(ceil_div(length, min(room, 32)))
     if lanes > 32:
         return None
+    threads = 128 if lanes <= 4 else _THREADS
     held = pad_up(ceil_div(length, lanes), 4 if length > 2 else 2)
     most = min(WIDEST_ACCESS // problem.x.dtype.itemsize, power_of_two(room // held + 1) // 2)
     vector = _vector_width(problem, inner, max(most, 1))

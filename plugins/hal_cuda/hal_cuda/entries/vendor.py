@@ -9,6 +9,8 @@ from hal_core.contract import BackendUnavailableError, Entry, HalWarning
 
 FIRST_CHOICE = 50
 """The rank of a library's own first choice."""
+UNFUSED = 38
+"""The same, where our own pass over the result has to follow."""
 
 
 def if_installed(entries: Iterator[Entry]) -> Iterator[Entry]:

@@ -118,9 +118,10 @@ __device__ inline void warp_product(float (&sums)[4], const unsigned (&a)[4], un
 #define FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define FIRST_32 \
   FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define FIRST_64                                                                              \
-  FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-           ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FIRST_48 \
+  FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define FIRST_64 \
+  FIRST_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define GROUP_PRODUCT_AS(TYPE, WIDTH, OPERANDS, ...)                                          \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" WIDTH "k16.f32." TYPE "." TYPE " "         \
                OPERANDS ", 1, 1, 1, 0, 0;" : __VA_ARGS__ : "l"(a), "l"(b) : "memory")
@@ -139,6 +140,8 @@ __device__ inline void group_product(float (&sums)[TILES][4], unsigned a_rows, u
     GROUP_PRODUCT("32", "{" FIRST_16 "}, %16, %17", SUMS_4(0));
   } else if constexpr (TILES == 8) {
     GROUP_PRODUCT("64", "{" FIRST_32 "}, %32, %33", SUMS_4(0), SUMS_4(4));
+  } else if constexpr (TILES == 12) {
+    GROUP_PRODUCT("96", "{" FIRST_48 "}, %48, %49", SUMS_4(0), SUMS_4(4), SUMS_4(8));
   } else {
     static_assert(TILES == 16);
     GROUP_PRODUCT("128", "{" FIRST_64 "}, %64, %65", SUMS_4(0), SUMS_4(4), SUMS_4(8), SUMS_4(12));

@@ -1,0 +1,102 @@
+"""A program that runs each of our own kernels on awkward shapes, and prints their names.
+
+Operands are allocations of their exact size, so that compute-sanitizer sees any overrun. With an
+argument such as `7.5`, the kernels are built for that generation, and the driver translates them.
+"""
+
+import sys
+
+import numpy as np
+from cupy.cuda import runtime
+
+import hal_core as hal
+from hal_core.contract import reference
+from hal_cuda import compiler
+from hal_cuda.context import CudaContext
+from hal_cuda.entries import kernel
+
+random = np.random.default_rng(0)
+seen = set()
+
+
+def imitate(capability):
+    open_context, output = CudaContext.__init__, compiler._output
+
+    def open_older(self, info):
+        open_context(self, info)
+        self.capability, self.has_clusters, self.has_early_launch = capability, False, False
+
+    CudaContext.__init__ = open_older
+    kernel.compiler_options = lambda _: ["-arch=compute_{}{}".format(*capability), "-std=c++17"]
+    compiler._output = lambda program, kind: output(program, "PTX" if kind == "CUBIN" else kind)
+
+
+def exact(shape, dtype):
+    host = random.standard_normal(shape).astype(dtype)
+    tensor = device.wrap(runtime.malloc(host.nbytes), shape, dtype)
+    tensor.copy_from(host)
+    return tensor
+
+
+def check(expected, operation, *args, out=None, **options):
+    options["out"] = exact(expected.shape, args[0].dtype) if out is None else out
+    for candidate in hal.plan(operation, *args, **options).candidates:
+        if candidate.name.startswith(("cuda:cudnn", "cuda:cublas", "core:")):
+            continue
+        options["out"].copy_from(np.full(expected.shape, np.nan, options["out"].dtype))
+        with hal.options(entry=candidate.name):
+            result = operation(*args, **options).numpy()
+        error = reference.relative_error(result, expected)
+        assert error <= reference.TOLERANCE[result.dtype.name], (candidate.name, args, error)
+        seen.add(candidate.name.removeprefix("cuda:"))
+
+
+def convolutions(shape, filters, taps, dtype, stride=1, groups=1, backward=False):
+    x, w = exact(shape, dtype), exact((filters, taps, taps, shape[-1] // groups), dtype)
+    bias, pad = exact((filters,), np.float32), taps // 2
+    plain = {"stride": (stride,) * 2, "padding": ((pad, pad),) * 2, "dilation": (1, 1)}
+    plain["groups"] = groups
+    geometry = {**plain, "layout": "channels_last"}
+    y = exact(hal.conv_output_shape(shape, w.shape, **geometry), dtype)
+    xs, ws, ys = (np.moveaxis(tensor.numpy(), -1, 1) for tensor in (x, w, y))
+    expected = reference.conv(xs, ws, bias.numpy(), residual=ys, activation="silu", **plain)
+    epilogue = {"residual": y, "activation": "silu"}
+    check(np.moveaxis(expected, 1, -1), hal.conv, x, w, bias, **epilogue, **geometry)
+    if backward:
+        expected = np.moveaxis(reference.conv_backward_data(ys, ws, xs.shape, **plain), 1, -1)
+        check(expected, hal.conv_backward_data, y, w, x.shape, **geometry)
+        expected = np.moveaxis(reference.conv_backward_weights(xs, ys, ws.shape, **plain), 1, -1)
+        check(expected, hal.conv_backward_weights, x, y, w.shape, **geometry)
+
+
+def softmaxes(shape, dtype):
+    x, dy = exact(shape, dtype), exact(shape, dtype)
+    check(reference.softmax(x.numpy(), 1), hal.softmax, x, axis=1)
+    check(reference.softmax_backward(x.numpy(), dy.numpy(), 1), hal.softmax_backward, x, dy, axis=1)
+
+
+def others(dtype):
+    x = exact((3, 9, 11, 40), dtype)
+    first = np.moveaxis(x.numpy(), -1, 1)
+    for window, sizes in ((3, (5, 6)), (7, (3, 4))):
+        geometry = {"window": (window,) * 2, "stride": (2, 2), "padding": ((1, 1),) * 2}
+        expected = reference.pool(first, "max", sizes, dilation=(1, 1), **geometry)
+        check(np.moveaxis(expected, 1, -1), hal.max_pool, x, layout="channels_last", **geometry)
+    check(first, hal.copy, x.transpose(0, 3, 1, 2))
+    row, matrix = exact((40,), dtype), exact((40, 7), dtype)
+    check(x.numpy().astype(float) + row.numpy().astype(float), hal.add, x, row)
+    check(reference.matmul(x.numpy(), matrix.numpy()), hal.matmul, x, matrix)
+
+
+if len(sys.argv) > 1:
+    imitate(tuple(map(int, sys.argv[1].split("."))))
+device = hal.device("cuda")
+convolutions((1, 7, 9, 136), 72, 3, np.float16, backward=True)
+convolutions((3, 47, 45, 24), 184, 1, hal.bfloat16)
+convolutions((2, 21, 37, 3), 40, 5, np.float16, stride=2)
+convolutions((2, 9, 11, 24), 24, 3, hal.bfloat16, groups=24)
+softmaxes((5, 1001), np.float32)
+softmaxes((2, 40008), np.float16)
+softmaxes((3, 150, 22), hal.bfloat16)
+others(np.float16)
+print(*sorted(seen))

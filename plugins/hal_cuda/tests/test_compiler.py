@@ -1,0 +1,136 @@
+"""The cache of machine code, and what can be checked of our kernels without a GPU."""
+
+import os
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from hal_core import contract
+from hal_core.contract import BackendUnavailableError, TensorSpec, dense_strides
+from hal_cuda import compiler, libraries
+from hal_cuda.entries import conv_depthwise, conv_few_channels, conv_plain, conv_tiled, softmax
+from hal_cuda.entries.elementwise import strided_kernel, transposing_kernel
+from hal_cuda.entries.kernel import compiler_options, divisor
+from hal_cuda.entries.matmul import plain_kernel
+from hal_cuda.entries.pool import pool_kernel
+
+
+@pytest.fixture
+def cache(monkeypatch, tmp_path):
+    """An empty cache, in front of a compiler that notes its calls."""
+    state = SimpleNamespace(compiled=[], version="13.0", folder=tmp_path / "cuda")
+
+    def compile_source(source, name, options):
+        state.compiled.append(source)
+        return f"code of {source}".encode()
+
+    monkeypatch.setenv("HAL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiler, "compile_source", compile_source)
+    monkeypatch.setattr(libraries, "nvrtc_version", lambda: state.version)
+    return state
+
+
+def test_code_is_compiled_again_only_for_another_source_target_or_compiler(cache):
+    for source, target in [("a", "sm_90"), ("a", "sm_90"), ("b", "sm_90"), ("a", "sm_80")]:
+        assert compiler.compile_cached(source, "k.cu", [target]) == f"code of {source}".encode()
+    cache.version = "13.1"
+    compiler.compile_cached("a", "k.cu", ["sm_90"])
+    assert cache.compiled == ["a", "b", "a", "a"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda file: file.write_bytes(b""),
+        lambda file: file.write_bytes(file.read_bytes()[:-1]),
+        lambda file: file.write_bytes(file.read_bytes()[:-1] + b"!"),
+        lambda file: os.chmod(file, 0o666),
+    ],
+    ids=["empty", "cut", "changed", "writable by others"],
+)
+def test_code_that_cannot_be_trusted_is_compiled_again(cache, damage):
+    compiler.compile_cached("a", "k.cu", [])
+    (file,) = cache.folder.glob("*.cubin")
+    damage(file)
+    assert compiler.compile_cached("a", "k.cu", []) == b"code of a"
+    assert cache.compiled == ["a", "a"]
+
+
+def test_an_unwritable_cache_fails_nothing(cache):
+    cache.folder.write_text("a file, where the folder should be")
+    assert compiler.compile_cached("a", "k.cu", []) == b"code of a"
+
+
+def test_a_divisor_divides_every_number_below_2_to_the_31():
+    rng = random.Random(0)
+    for value in [1, 2, 3, 7, 2**16 + 1, 2**30 - 1, *(rng.randrange(1, 2**30) for _ in range(300))]:
+        _, multiplier, shift = divisor(value)
+        last = (2**31 - 1) // value * value
+        for number in (0, value - 1, value, last - 1, last, 2**31 - 1, rng.randrange(2**31)):
+            in_32_bits = ((number * (multiplier % 2**32) >> 32) + number) % 2**32
+            assert in_32_bits >> shift == number // value
+
+
+def spec(*shape, dtype="float16", order=None):
+    order = order or (contract.channels_last_order(4) if len(shape) == 4 else None)
+    strides = dense_strides(shape, order)
+    return TensorSpec(shape=shape, strides=strides, dtype=np.dtype(dtype), alignment=64)
+
+
+def conv(channels, groups=1, batch=1):
+    return contract.ConvProblem(
+        x=spec(batch, channels, 8, 8),
+        w=spec(32, channels // groups, 3, 3),
+        y=spec(batch, 32, 8, 8),
+        bias=spec(32, dtype="float32"),
+        stride=(1, 1),
+        padding=((1, 1), (1, 1)),
+        dilation=(1, 1),
+        groups=groups,
+        activation=contract.Activation.GELU,
+    )
+
+
+def test_offsets_are_64_bit_as_soon_as_one_operand_needs_it():
+    small, large = (conv_plain.plain_kernel(conv(64, batch=batch)) for batch in (2**10, 2**19))
+    assert "#define WIDE 0" in small.source()
+    assert "#define WIDE 1" in large.source()
+
+
+def kernels_for(capability):
+    hopper = capability == (9, 0)
+    gpu = SimpleNamespace(multiprocessors=100, has_clusters=capability >= (9, 0))
+    rows, columns, matrix = spec(2, 16000, 1), spec(2, 5, 64), spec(1, 8, 8)
+    geometry = {"window": (2, 2), "stride": (2, 2), "padding": ((0, 0),) * 2, "dilation": (1, 1)}
+    pooling = contract.PoolProblem(kind="max", x=spec(1, 8, 4, 4), y=spec(1, 8, 2, 2), **geometry)
+    yield strided_kernel("copy", spec(9, dtype="int64"), None, None, spec(9))
+    yield transposing_kernel(spec(40, 40, order=(1, 0)), spec(40, 40))
+    yield softmax.rows_kernel(gpu, contract.SoftmaxProblem(x=rows, y=rows))
+    yield softmax.columns_kernel(contract.SoftmaxProblem(x=columns, dy=columns, y=columns))
+    yield softmax.streaming_kernel(
+        contract.SoftmaxProblem(x=rows, y=rows), 1, summarise=True, finish=True
+    )
+    yield pool_kernel(gpu, pooling)
+    yield plain_kernel(contract.MatmulProblem(a=matrix, b=matrix, y=matrix))
+    yield conv_plain.plain_kernel(conv(8))
+    yield conv_depthwise.depthwise_kernel(conv(32, groups=32), 1, 2, 4)
+    if capability >= (8, 0):
+        yield conv_few_channels.few_channels_kernel(conv(3), 1)
+        tiling = conv_tiled.Tiling(64, 32, 128, 3, 2 if gpu.has_clusters else 1, hopper)
+        yield conv_tiled.tiled_kernel(conv(64), tiling)
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0), (12, 0)], ids=str)
+def test_every_kernel_compiles_for_each_generation(capability):
+    try:
+        version = libraries.nvrtc_version()
+    except BackendUnavailableError:
+        pytest.skip("needs NVRTC (the nvidia-cuda-nvrtc wheel)")
+    if capability >= (10, 0) and version.startswith("12."):
+        pytest.skip("needs NVRTC 13")
+    for kernel in kernels_for(capability):
+        cubin = compiler.compile_source(kernel.source(), kernel.file, compiler_options(capability))
+        assert cubin.startswith(b"\x7fELF")
+        assert (kernel.function or kernel.file).encode() in cubin

@@ -1,0 +1,162 @@
+"""What is CUDA's alone in the operations. The conformance suite checks each entry's results."""
+
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hal_core as hal
+from hal_core.contract import reference
+
+pytestmark = pytest.mark.gpu
+
+EVERY_KERNEL = [sys.executable, str(Path(__file__).with_name("every_kernel.py"))]
+FAMILIES = "depthwise elementwise plain pool softmax_rows softmax_columns softmax_split transpose"
+PADDED = {"stride": (1, 1), "padding": ((1, 1), (1, 1)), "dilation": (1, 1)}
+
+
+def normal(*shape, dtype=np.float32):
+    return np.random.default_rng(sum(shape)).standard_normal(shape).astype(dtype)
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_compute_sanitizer_finds_nothing_in_our_kernels(tool):
+    if shutil.which("compute-sanitizer") is None:
+        pytest.skip("needs compute-sanitizer")
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
+    command += ["--report-api-errors", "no", *EVERY_KERNEL]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if "Device not supported" in result.stdout:
+        pytest.skip("compute-sanitizer does not support this device")
+    assert result.returncode == 0, result.stdout[:4000] + result.stderr[-2000:]
+    assert [family for family in FAMILIES.split() if family not in result.stdout] == []
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 0)], ids=str)
+def test_the_code_for_older_generations_is_right(gpu, capability):
+    if gpu.info.capability < capability:
+        pytest.skip("this GPU is older")
+    command = [*EVERY_KERNEL, "{}.{}".format(*capability)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert ("tiled_" in result.stdout) == (capability >= (8, 0))
+
+
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+def test_tf32_is_used_only_when_it_is_allowed(gpu, layout):
+    if gpu.info.capability < (8, 0):
+        pytest.skip("this GPU has no TF32")
+    value = np.float32(1 + 2**-12)
+    x = gpu.tensor(np.full((8, 64, 64, 64), value))
+    w = np.eye(64, dtype=np.float32)
+    w = gpu.tensor(w.reshape((64, 64, 1, 1) if layout == "channels_first" else (64, 1, 1, 64)))
+    matrix = x.reshape(-1, 64)
+    for operation, args, options in (
+        (hal.conv, (x, w), {"layout": layout}),
+        (hal.matmul, (matrix, w.reshape(64, 64)), {}),
+    ):
+        assert (operation(*args, **options).numpy() == value).all()
+        with hal.options(allow_tf32=True):
+            candidates = hal.plan(operation, *args, **options).candidates
+        rounding = next(one.name for one in candidates if one.reduced_precision)
+        with hal.options(allow_tf32=True, entry=rounding):
+            assert (operation(*args, **options).numpy() == 1).all()
+
+
+def test_any_convolution_runs_without_workspace(gpu):
+    x, w = normal(2, 6, 9, 22)[..., ::2], normal(4, 3, 3, 2)
+    geometry = {"stride": (2, 1), "padding": ((0, 3), (2, 1)), "dilation": (1, 2), "groups": 2}
+    on_gpu = gpu.tensor(normal(2, 6, 9, 22))[..., ::2], gpu.tensor(w)
+    with hal.options(workspace_limit=0):
+        assert hal.plan(hal.conv, *on_gpu, flip=True, **geometry).workspace_bytes == 0
+        result = hal.conv(*on_gpu, flip=True, **geometry).numpy()
+    assert reference.relative_error(result, reference.conv(x, w, flip=True, **geometry)) < 1e-5
+
+
+def test_threads_share_one_cudnn_layer_on_their_own_streams(gpu):
+    w, bias = normal(32, 16, 3, 3), normal(32)
+    layer = hal.Conv(gpu.tensor(w), gpu.tensor(bias), padding=1, activation="relu")
+
+    def errors(number):
+        x = normal(2, 16, 12 + number % 2, 12) + number
+        expected = reference.conv(x, w, bias, activation="relu", **PADDED)
+        with gpu.stream():
+            on_gpu = gpu.tensor(x)
+            assert "cudnn" in layer.plan(on_gpu).entry
+            results = [layer(on_gpu) for _ in range(100)]
+            return max(reference.relative_error(result.numpy(), expected) for result in results)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert max(pool.map(errors, range(4))) < 1e-4
+
+
+def test_a_new_process_captures_the_libraries_work_without_warming_up(python):
+    result = python(
+        """
+        import numpy as np, hal_core as hal
+        gpu = hal.device("cuda")
+        x, w = gpu.zeros((2, 8, 6, 6), np.float32), gpu.tensor(np.ones((4, 8, 3, 3), np.float32))
+        matrix = gpu.tensor(np.ones((64, 5), np.float32))
+        with gpu.stream().capture() as graph:
+            y = hal.matmul(hal.conv(x, w).reshape(2, 64), matrix)
+        x.copy_from(np.ones(x.shape, np.float32))
+        graph.replay()
+        print(np.unique(y.numpy().round()), hal.plan(hal.conv, x, w).entry)
+        """
+    )
+    assert result.stdout.startswith(f"[{8 * 9 * 64}.] cuda:cudnn"), result.stderr
+
+
+def test_engines_have_the_same_names_in_every_process(gpu, python):
+    x, w = gpu.empty((8, 64, 14, 14), np.float16), gpu.empty((64, 64, 3, 3), np.float16)
+    names = [candidate.name for candidate in hal.plan(hal.conv, x, w).candidates]
+    result = python(
+        """
+        import hal_core as hal
+        gpu = hal.device("cuda")
+        x, w = gpu.empty((8, 64, 14, 14), "float16"), gpu.empty((64, 64, 3, 3), "float16")
+        print(*(candidate.name for candidate in hal.plan(hal.conv, x, w).candidates))
+        """
+    )
+    assert result.stdout.split() == names
+    assert sum("cudnn" in name for name in names) > 1
+
+
+def test_without_cudnn_a_convolution_warns_and_is_still_right(python):
+    result = python(
+        """
+        import numpy as np, hal_core as hal
+        from cuda import pathfinder
+
+        def load(name, load=pathfinder.load_nvidia_dynamic_lib):
+            if name == "cudnn":
+                raise pathfinder.DynamicLibNotFoundError(name)
+            return load(name)
+
+        pathfinder.load_nvidia_dynamic_lib = load
+        ones = hal.device("cuda").tensor(np.ones((1, 2, 3, 3), np.float32))
+        print(hal.conv(ones, ones).numpy().item())
+        """
+    )
+    assert result.stdout == "18.0\n", result.stderr
+    assert result.stderr.count("cudnn was not found") == 1
+
+
+def test_a_chain_of_kernels_that_start_early_keeps_its_order(gpu):
+    """Each reads what the one before wrote, and overwrites what that one read."""
+    first, second = (gpu.zeros((4, 28, 28, 64), np.float16) for _ in range(2))
+    identity = np.zeros((64, 3, 3, 64), np.float16)
+    identity[:, 1, 1, :] = np.eye(64)[::-1]
+    ones = gpu.tensor(np.ones(64, np.float16))
+    layer = hal.Conv(gpu.tensor(identity), ones, padding=1, layout="channels_last")
+    with gpu.stream().capture() as graph:
+        for _ in range(50):
+            layer(first, out=second)
+            hal.add(second, 1, out=first)
+    for _ in range(10):
+        graph.replay()
+    assert (first.numpy() == 1000).all()
