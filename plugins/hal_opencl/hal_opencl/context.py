@@ -6,7 +6,7 @@ import ctypes
 import functools
 import os
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyopencl as cl
@@ -91,7 +91,8 @@ class OpenCLContext(DeviceContext):
             return Buffer(handle=array, address=pad_up(array.ctypes.data, _PAGE))
         memory = cl.Buffer(self.native, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
         access = cl.map_flags.READ | cl.map_flags.WRITE
-        array, _ = cl.enqueue_map_buffer(self._housekeeping, memory, access, 0, (nbytes,), np.uint8)
+        map_buffer: Any = cl.enqueue_map_buffer  # Its stub leaves out the event that it returns.
+        array, _ = map_buffer(self._housekeeping, memory, access, 0, (nbytes,), np.uint8)
         return Buffer(handle=array, address=array.ctypes.data)
 
     @translated

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import pyopencl as cl
 
@@ -14,10 +14,15 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
+def name_of(constants: Any, value: int) -> str:
+    """Return the name that a value has in one of PyOpenCL's classes of constants."""
+    return str(constants.to_string(value, "code %d"))
+
+
 def error_for(call: str, code: int) -> HalError:
     """Return the error that stands for a status code."""
     status = cl.status_code
-    message = f"{call} failed with {status.to_string(code, 'status %d')}."
+    message = f"{call} failed with {name_of(status, code)}."
     if code in (status.MEM_OBJECT_ALLOCATION_FAILURE, status.OUT_OF_HOST_MEMORY):
         return OutOfMemoryError(f"{message} Free some tensors, or use smaller ones.")
     if code == status.DEVICE_NOT_AVAILABLE:

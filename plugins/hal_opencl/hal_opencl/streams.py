@@ -10,7 +10,7 @@ import pyopencl as cl
 
 from hal_core.contract import Buffer, NativeEvent, NativeStream, PriorityRange
 from hal_opencl.context import OpenCLContext
-from hal_opencl.errors import error_for, translated
+from hal_opencl.errors import error_for, name_of, translated
 
 _QUEUE_PROPERTIES = 0x1093
 _QUEUE_PRIORITY_KHR = 0x1096
@@ -45,7 +45,7 @@ class OpenCLEvent(NativeEvent):
         for command in self._commands:
             status = command.command_execution_status
             if status < _COMPLETE:
-                kind = cl.command_type.to_string(command.command_type, "%d")
+                kind = name_of(cl.command_type, command.command_type)
                 return error_for(f"CL_COMMAND_{kind}", status)
         return None
 

@@ -62,7 +62,8 @@ KERNEL tiled(OPERAND(x), OPERAND(w), OPERAND(bias), OPERAND(residual), OPERAND(y
         }
         for (int filter = worker / STEP; filter < TILE_FILTERS; filter += GROUP_SIZE / STEP) {
             bool inside = exists && filter < filter_count;
-            weights[slot][filter] = inside ? load(PLACE(w), w_index + filter * p.w.outer, p.type) : 0;
+            long index = w_index + filter * p.w.outer;
+            weights[slot][filter] = inside ? load(PLACE(w), index, p.type) : 0;
         }
         barrier(CLK_LOCAL_MEM_FENCE);
 
