@@ -43,10 +43,16 @@ ROW_MOVE_CYCLES = 6.0
 TABLE_CYCLES = 5.0
 
 # Winograd
+WINOGRAD_CACHED_WEIGHT_BYTES = 4 << 20
 WINOGRAD_PATCHES = (24, 48)
 """Patches that share one pass over the weights: where those stay in a cache, and where not."""
-WINOGRAD_CACHED_WEIGHT_BYTES = 4 << 20
-WINOGRAD_SUMS_SHARE_OF_CACHE = 0.45
+WINOGRAD_COLUMNS = (32, 64)
+"""The fewest output channels that share one pass over the transformed input, likewise."""
+WINOGRAD_SUMS_SHARE_OF_CACHE = 0.25
+WINOGRAD_STAGING_BYTES = 4 << 20
+"""Room for images that must first be made channels-last float32."""
+WINOGRAD_ASSUMED_BATCH = 2
+"""The batch by which it is ranked when the weights change on each call."""
 WINOGRAD_TRANSFORM_CYCLES = 150
 """For one vector of one patch, in or out."""
 WINOGRAD_GAIN = 1.25

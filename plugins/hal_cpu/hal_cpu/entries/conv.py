@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from hal_core.contract import LAST_RESORT, ConvProblem, Direction, Entry, Run
 from hal_cpu import tuning
-from hal_cpu.entries import conv_gemm
+from hal_cpu.entries import conv_gemm, depthwise, winograd
 from hal_cpu.entries.correlation import Correlation, as_stated, data_gradient
 from hal_cpu.entries.elementwise import zero_step
 from hal_cpu.entries.gemm import most_splits, scratch_bytes
 from hal_cpu.entries.machine import Machine
-from hal_cpu.kernels.numbers import working_element
-from hal_cpu.programs import Program, Step
+from hal_cpu.kernels.numbers import lanes_of, working_element
+from hal_cpu.programs import BUFFERS, Program, Step
+
+_SPECIAL, _PACKED, _GENERAL, _UNPROFITABLE = 60, 50, 40, 30
+_AFTER_A_NEW_LAYOUT = -1
 
 
 def entries(machine: Machine, problem: ConvProblem) -> list[Entry]:
@@ -20,63 +24,99 @@ def entries(machine: Machine, problem: ConvProblem) -> list[Entry]:
     work = as_stated(problem)
     if problem.direction is Direction.BACKWARD_WEIGHTS:
         return _weight_gradient_entries(machine, work)
-    parts, covered = [work], True
-    if problem.direction is Direction.BACKWARD_DATA:
-        parts, covered = data_gradient(work)
+    backward = problem.direction is Direction.BACKWARD_DATA
 
-    def builder(steps_of: Callable[[Correlation], list[Step]]) -> Callable[[], Run]:
-        def build() -> Run:
-            blank = [] if covered else [zero_step(machine, work.x)]
-            return Program(blank + [step for part in parts for step in steps_of(part)]).run
-
-        return build
+    def build(work: Correlation, correlate: Callable[[Machine, Correlation], list[Step]]) -> Run:
+        parts, covered = data_gradient(work) if backward else ([work], True)
+        steps = [] if covered else [zero_step(machine, work.x)]
+        return Program(steps + [step for part in parts for step in correlate(machine, part)]).run
 
     found = [
         Entry(
             name="gemm",
-            build=builder(lambda part: conv_gemm.correlate(machine, part, on_stack=False)),
-            rank=_gemm_rank(work),
+            build=partial(build, work, partial(conv_gemm.correlate, on_stack=False)),
+            rank=_gemm_rank(machine, work),
             workspace_bytes=scratch_bytes(machine),
         ),
         Entry(
             name="small_gemm",
-            build=builder(lambda part: conv_gemm.correlate(machine, part, on_stack=True)),
+            build=partial(build, work, partial(conv_gemm.correlate, on_stack=True)),
             rank=LAST_RESORT,
         ),
     ]
-    if problem.direction is Direction.FORWARD and work.y.strides[2] == 1:
-        packed = conv_gemm.PackedWeights(machine, work)
-        pays = problem.constant_weights or work.pixels >= tuning.PACKING_PIXELS
-        found.append(
-            Entry(
-                name="packed_gemm",
-                build=packed.build,
-                rank=_gemm_rank(work) + (5 if pays else -5),
-                workspace_bytes=scratch_bytes(machine),
-                packing=packed.packing,
+    if depthwise.is_depthwise(work):
+        if depthwise.has_dense_channels(work):
+            packed = work._replace(w=depthwise.taps_by_channel(work.w, BUFFERS[1]))
+            run, packing = (
+                partial(build, packed, depthwise.correlate),
+                depthwise.packing(machine, work.w),
             )
-        )
+            found.append(Entry(name="depthwise", build=run, rank=_SPECIAL, packing=packing))
+    elif not backward and work.y.strides[2] == 1 and work.y.shape[2] > 1:
+        found.append(_packed_entry(machine, work, problem.constant_weights))
+    if winograd.applies(machine, work):
+        parts = data_gradient(work)[0] if backward else [work]
+        found.append(_winograd_entry(machine, parts[0], problem.constant_weights))
     return found
 
 
-def _gemm_rank(work: Correlation) -> int:
-    return 40
+def _gemm_rank(machine: Machine, work: Correlation) -> int:
+    many = work.groups >= lanes_of(machine.form, work.x.dtype)
+    return _AFTER_A_NEW_LAYOUT if depthwise.is_depthwise(work) and many else _GENERAL
+
+
+def _packed_entry(machine: Machine, work: Correlation, constant_weights: bool) -> Entry:
+    plan = conv_gemm.PackedWeights(machine, work)
+    # Not judged by the batch, with which the workspace would then grow.
+    pays = constant_weights or work.pixels >= tuning.PACKING_PIXELS
+    return Entry(
+        name="packed_gemm",
+        build=plan.build,
+        rank=_PACKED if pays else _UNPROFITABLE,
+        workspace_bytes=scratch_bytes(machine),
+        packing=plan.packing,
+    )
+
+
+def _winograd_entry(machine: Machine, work: Correlation, constant_weights: bool) -> Entry:
+    plan = winograd.WinogradPlan(machine, work)
+    return Entry(
+        name="winograd",
+        build=plan.build,
+        rank=_SPECIAL if plan.pays(constant_weights=constant_weights) else _UNPROFITABLE,
+        workspace_bytes=plan.workspace_bytes,
+        packing=plan.packing,
+        transform=True,
+    )
 
 
 def _weight_gradient_entries(machine: Machine, work: Correlation) -> list[Entry]:
     splits = most_splits(machine, work.w.size)
     parts_bytes = splits * work.w.size * working_element(work.w.dtype).size if splits > 1 else 0
 
-    def build(*, on_stack: bool, splits: int) -> Run:
-        steps = conv_gemm.weight_gradient(machine, work, on_stack=on_stack, splits=splits)
-        return Program(steps).run
+    def build(steps: Callable[..., list[Step]], **choices: int) -> Run:
+        return Program(steps(machine, work, **choices)).run
 
-    return [
+    found = [
         Entry(
             name="gemm",
-            build=lambda: build(on_stack=False, splits=splits),
-            rank=_gemm_rank(work),
+            build=partial(build, conv_gemm.weight_gradient, on_stack=False, splits=splits),
+            rank=_gemm_rank(machine, work),
             workspace_bytes=scratch_bytes(machine) + parts_bytes,
         ),
-        Entry(name="small_gemm", build=lambda: build(on_stack=True, splits=1), rank=LAST_RESORT),
+        Entry(
+            name="small_gemm",
+            build=partial(build, conv_gemm.weight_gradient, on_stack=True),
+            rank=LAST_RESORT,
+        ),
     ]
+    if depthwise.is_depthwise(work) and depthwise.has_dense_channels(work):
+        found.append(
+            Entry(
+                name="depthwise",
+                build=partial(build, depthwise.weight_gradient),
+                rank=_SPECIAL,
+                workspace_bytes=depthwise.gradient_workspace_bytes(machine, work),
+            )
+        )
+    return found

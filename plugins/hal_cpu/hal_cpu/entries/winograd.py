@@ -1,0 +1,212 @@
+"""Plans Winograd's convolution: 3 x 3 windows at stride 1, forward and backward data."""
+
+from __future__ import annotations
+
+from array import array
+
+from hal_core.contract import Packing, Run, ceil_div, dense_strides, pad_down, pad_up
+from hal_cpu import tuning
+from hal_cpu.entries.conv_gemm import panel_steps
+from hal_cpu.entries.correlation import SPATIAL, Correlation
+from hal_cpu.entries.elementwise import copy_step
+from hal_cpu.entries.machine import Machine, Strided
+from hal_cpu.entries.registers import microkernels, register_tile, share_sizes
+from hal_cpu.jit.cache import kernel
+from hal_cpu.kernels.numbers import lanes_of
+from hal_cpu.kernels.winograd import (
+    OUTPUT_SIDE,
+    POINTS,
+    Image,
+    Planes,
+    Winograd,
+    winograd,
+    winograd_weights,
+)
+from hal_cpu.programs import BUFFERS, NOWHERE, WORKSPACE, Place, Program, Step, kernel_step
+
+_TYPE, _SIZE, _LINE = "float32", 4, 16
+_STAGING_CYCLES = 0.6
+
+
+def applies(machine: Machine, work: Correlation) -> bool:
+    """Say whether the kernel can do it."""
+    lanes = lanes_of(machine.form, _TYPE)
+    return (
+        work.x.dtype != "float64"
+        and work.groups == 1
+        and work.w.shape[3:] == (1, 3, 3)
+        and work.x.shape[3] == work.y.shape[3] == 1
+        and work.before[0] == 0
+        and work.stride == work.dilation == (1, 1, 1)
+        and work.w.shape[1] % lanes == work.w.shape[2] % lanes == 0
+    )
+
+
+class WinogradPlan:
+    """Images that are not channels-last float32 pass through the workspace, a few at a time."""
+
+    def __init__(self, machine: Machine, work: Correlation) -> None:
+        self._machine, self._work = machine, work
+        self._outputs, self._inputs = work.w.shape[1:3]
+        self._tile = tile = register_tile(machine.form, _TYPE, self._outputs)
+        self._panels = ceil_div(self._outputs, tile.columns)
+        self._patches_per_image = ceil_div(work.y.shape[4], OUTPUT_SIDE) * ceil_div(
+            work.y.shape[5], OUTPUT_SIDE
+        )
+        self._weight_plane = _plane(self._inputs * tile.columns)
+        self._weight_bytes = self._panels * POINTS * self._weight_plane * _SIZE
+        self._far = self._weight_bytes > tuning.WINOGRAD_CACHED_WEIGHT_BYTES
+        self._block = tuning.WINOGRAD_PATCHES[self._far]
+        room = machine.l2_bytes * tuning.WINOGRAD_SUMS_SHARE_OF_CACHE
+        chunk = max(int(room) // (POINTS * self._block * _SIZE), tuning.WINOGRAD_COLUMNS[self._far])
+        self._chunk = min(
+            max(pad_down(chunk, tile.columns), tile.columns), self._panels * tile.columns
+        )
+        self._input_row = self._inputs + (0 if self._inputs % 256 else _LINE)
+        self._input_slot = POINTS * _plane(self._block * self._input_row)
+        self._sums_slot = POINTS * _plane(self._block * self._chunk)
+        self._scratch_bytes = machine.threads * (self._input_slot + self._sums_slot) * _SIZE
+
+        self._stages_x = not _is_usable(work.x)
+        self._stages_y = not all(_is_usable(each) for each in (work.y, work.residual) if each)
+        staged = work.x.size * self._stages_x + work.y.size * self._stages_y
+        self._staged_per_image = staged // work.x.shape[0]
+        self._staging_bytes = 0
+        if staged:
+            self._staging_bytes = max(self._staged_per_image * _SIZE, tuning.WINOGRAD_STAGING_BYTES)
+        self._widens_bias = work.bias is not None and work.bias.dtype != _TYPE
+
+    @property
+    def workspace_bytes(self) -> int:
+        """It does not depend on the batch."""
+        return self._scratch_bytes + self._staging_bytes + self._widens_bias * self._outputs * _SIZE
+
+    @property
+    def packing(self) -> Packing:
+        """How the weights are transformed."""
+        key = f"winograd {self._tile.columns}"
+        return Packing(nbytes=self._weight_bytes, build=self._build_packer, key=key)
+
+    def pays(self, *, constant_weights: bool) -> bool:
+        """Estimate whether it beats the direct product."""
+        # Weights that change are packed into the workspace, which must not grow with the batch.
+        images = self._work.x.shape[0] if constant_weights else tuning.WINOGRAD_ASSUMED_BATCH
+        patches, lanes = images * self._patches_per_image, self._tile.lanes
+        direct = 9 * self._inputs * self._tile.cycles(images * self._work.pixels, self._outputs)
+        products = POINTS * (self._inputs + 8) * self._tile.cycles(patches, self._outputs)
+        one_pass = self._weight_bytes / tuning.MEMORY_BYTES_PER_CYCLE
+        cycles = max(products, one_pass) + (0 if constant_weights else one_pass)
+        cycles += (
+            patches * (self._inputs + self._outputs) / lanes * tuning.WINOGRAD_TRANSFORM_CYCLES
+        )
+        cycles += images * self._staged_per_image * _STAGING_CYCLES
+        return cycles * tuning.WINOGRAD_GAIN < direct
+
+    def build(self) -> Run:
+        """Return the run that takes the transformed weights."""
+        machine, work, steps = self._machine, self._work, []
+        staging, batch = WORKSPACE.at(self._scratch_bytes), work.x.shape[0]
+        if work.bias and self._widens_bias:
+            wide = work.bias._replace(place=staging.at(self._staging_bytes), dtype=_TYPE)
+            steps.append(copy_step(machine, work.bias, wide))
+            work = work._replace(bias=wide)
+        at_once = batch
+        if self._staging_bytes:
+            at_once = self._staging_bytes // (self._staged_per_image * _SIZE)
+        for first in range(0, batch, at_once):
+            images = min(at_once, batch - first)
+            x, y = work.x.sliced(0, first, images), work.y.sliced(0, first, images)
+            residual = work.residual.sliced(0, first, images) if work.residual else None
+            part = work._replace(x=x, y=y, residual=residual)
+            if self._stages_x:
+                part = part._replace(x=_channels_last(x, staging))
+                steps.append(copy_step(machine, x, part.x))
+            if self._stages_y:
+                staged = _channels_last(y, staging.at(x.size * _SIZE * self._stages_x))
+                part = part._replace(y=staged, residual=staged if residual else None)
+                steps += [copy_step(machine, residual, staged)] if residual else []
+            steps += self._steps(part)
+            steps += [copy_step(machine, part.y, y)] if self._stages_y else []
+        return Program(steps).run
+
+    def _steps(self, work: Correlation) -> list[Step]:
+        machine, threads = self._machine, self._machine.threads
+        patches = work.x.shape[0] * self._patches_per_image
+        blocks, groups = ceil_div(patches, self._block), 1
+        cycles = POINTS * self._inputs * self._tile.cycles(patches, self._outputs)
+        parallel = threads > 1 and cycles > 2 * tuning.SMALLEST_TILE_CYCLES
+        # With few patches, threads that each took some would all stream the same weights.
+        few = blocks <= threads and (self._far or patches < threads * self._block * 0.6)
+        if parallel and few:
+            groups = min(
+                ceil_div(self._outputs, self._chunk), threads * 2 * tuning.TILES_PER_THREAD
+            )
+            groups = min(pad_up(groups, threads), self._panels)
+            blocks = max(blocks, min(ceil_div(threads, groups), ceil_div(patches, self._tile.rows)))
+        elif parallel:
+            blocks = min(pad_up(blocks, threads), patches)
+        heights = share_sizes(patches, blocks)
+        kernels, owners = microkernels(machine.form, _TYPE, self._tile, heights, self._outputs)
+        zeros = array("f", bytes(_SIZE * self._inputs))
+        plan = Winograd(
+            kernels=kernels,
+            x=_image(work.x),
+            y=_image(work.y),
+            residual=_image(work.residual) if work.residual else Image(),
+            before=(work.before[1], work.before[2]),
+            inputs=self._inputs,
+            outputs=self._outputs,
+            patches=patches,
+            blocks=blocks,
+            column_groups=groups,
+            chunk_columns=self._chunk,
+            input_row=self._input_row,
+            input_plane=_plane((patches if groups > 1 else max(heights)) * self._input_row),
+            input_slot=self._input_slot,
+            sums_offset=threads * self._input_slot,
+            sums_plane=_plane(max(heights) * self._chunk),
+            sums_slot=self._sums_slot,
+            weight_plane=self._weight_plane,
+            zeros=zeros.buffer_info()[0],
+        )
+        code = kernel(machine.form, winograd, work.activation)
+        bias, residual = (each.place if each else NOWHERE for each in (work.bias, work.residual))
+        places = (work.x.place, BUFFERS[1], bias, residual, work.y.place, WORKSPACE)
+        plans = [plan]
+        if groups > 1:
+            parts = min(patches, threads * tuning.TILES_PER_THREAD)
+            transform = plan._replace(multiplies=0, blocks=parts, column_groups=1)
+            plans = [transform, plan._replace(transforms_input=0)]
+        return [
+            kernel_step(code, each, each.blocks * each.column_groups, places, [*owners, zeros])
+            for each in plans
+        ]
+
+    def _build_packer(self) -> Run:
+        machine, width, plane = self._machine, self._tile.columns, self._weight_plane
+        shape = (1, self._panels, 1, 3, 3, self._inputs, width)
+        strides = (0, POINTS * plane, 0, 3 * plane, plane, width, 1)
+        taps = Strided(BUFFERS[1], _TYPE, shape, strides)
+        steps = panel_steps(machine, self._work.w.permuted(0, 1, *SPATIAL, 2), taps)
+        used = self._inputs * width
+        per_tile = machine.units_per_tile(self._panels * self._inputs, POINTS * width)
+        planes = Planes(used, plane, ceil_div(self._inputs, per_tile))
+        code, tiles = kernel(machine.form, winograd_weights), self._panels * planes.parts
+        return Program([*steps, kernel_step(code, planes, tiles, [BUFFERS[1]])]).run
+
+
+def _plane(elements: int) -> int:
+    """An odd number of cache lines, so that the planes' starts fall in different sets."""
+    return pad_up(elements, 2 * _LINE) + _LINE
+
+
+def _is_usable(image: Strided) -> bool:
+    return image.dtype == _TYPE and image.is_dense_along(2)
+
+
+def _channels_last(image: Strided, place: Place) -> Strided:
+    return Strided(place, _TYPE, image.shape, dense_strides(image.shape, (0, *SPATIAL, 1, 2)))
+
+
+def _image(image: Strided) -> Image:
+    return Image(image.shape[4], image.shape[5], image.strides[0], *image.strides[4:])
