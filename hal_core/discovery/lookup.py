@@ -64,7 +64,7 @@ def find_device(spec: object = "auto") -> DeviceInfo:
     """Return the device that `spec` names, valid or not, or raise DeviceNotFoundError."""
     described = getattr(spec, "info", spec)
     if isinstance(described, DeviceInfo):
-        return _by_index(find_backend(described.backend), described.index)
+        return _as_seen_now(described)
     if not isinstance(spec, str):
         if isinstance(spec, bool) or not hasattr(spec, "__index__"):
             raise ArgumentError(f"{spec!r} does not name a device. Use {_FORMS}.")
@@ -116,7 +116,7 @@ def cpu_device() -> DeviceInfo:
 def _automatic() -> DeviceInfo:
     plugins = registry()
     if plugins.selected is not None:
-        return plugins.selected
+        return _as_seen_now(plugins.selected)
     setting = os.environ.get("HAL_DEVICE", "").strip()
     if setting and setting.lower() != "auto":
         try:
@@ -124,11 +124,21 @@ def _automatic() -> DeviceInfo:
         except (ArgumentError, DeviceNotFoundError) as error:
             raise type(error)(f"HAL_DEVICE={setting}: {error}") from error.__cause__
     if plugins.leased:
-        return plugins.leased[0]
+        return _as_seen_now(plugins.leased[0])
     for info in plugins.devices():
         if info.validity is Validity.VALID:
             return info
     raise _nothing_found()
+
+
+def _as_seen_now(described: DeviceInfo) -> DeviceInfo:
+    """Go by UUID, since a visibility variable may have renumbered the devices."""
+    for info in find_backend(described.backend).devices():
+        if info.uuid == described.uuid:
+            return info
+    raise DeviceNotFoundError(
+        f"{described} (UUID {described.uuid!r}) is not visible. `hal devices` lists those that are."
+    )
 
 
 def _by_number(number: int) -> DeviceInfo:

@@ -87,14 +87,6 @@ def winners() -> list[Winner]:
     return sorted(filter(None, found), key=lambda stored: (stored.device, stored.problem))
 
 
-def clear() -> int:
-    """Remove every stored winner, and return how many files that was."""
-    paths = list(directory().glob("*.json"))
-    for path in paths:
-        path.unlink(missing_ok=True)
-    return len(paths)
-
-
 def _read(path: Path) -> Winner | None:
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
         flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)  # A FIFO there must not hang a call.

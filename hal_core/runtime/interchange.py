@@ -43,9 +43,11 @@ def as_tensor(obj: Any, what: str, stream: Stream | None, *, written: bool = Fal
     """Return an operand as a tensor that one operation on `stream`, or the current one, may use."""
     if isinstance(obj, Tensor):
         return obj
-    if not isinstance(obj, np.ndarray | np.generic):
+    if isinstance(obj, np.generic) and not written:
+        obj = np.asarray(obj)
+    if not isinstance(obj, np.ndarray):
         return _import(obj, what, stream, for_any_stream=False)
-    if not written and (isinstance(obj, np.generic) or not _is_addressable(obj)):
+    if not written and not _is_addressable(obj):
         obj = np.array(obj, as_dtype(obj.dtype))
     return _import_array(obj, what)
 

@@ -1,0 +1,138 @@
+"""Fork, Ctrl-C and exit, each in a process of its own."""
+
+BACKLOG = """
+import os, signal, threading, time
+dev = hal.device({name!r})
+stream = dev.stream()
+size = {{"cuda": 2048, "cpu": 256, "sim": 32}}[dev.info.backend]
+a = dev.tensor(np.eye(size, dtype="float32"))
+y = hal.matmul(a, a)
+dev.synchronize()
+def queue_backlog(seconds):
+    with stream.capture() as graph:
+        for _ in range(20):
+            hal.matmul(a, a, out=y)
+    graph.replay().synchronize()
+    began = time.perf_counter()
+    graph.replay().synchronize()
+    with stream.capture() as longer:
+        for _ in range(1 + int(seconds / 50 / (time.perf_counter() - began))):
+            graph.replay()
+    for _ in range(50):
+        longer.replay()
+"""
+
+
+def test_exit_with_queued_work_and_live_objects_is_prompt_and_silent(dev, python):
+    program = (
+        """
+capsule = dev.zeros(4).__dlpack__(dl_device=(1, 0))
+queue_backlog(1000)  # Far past the runner's time-out, if exit waited for it.
+"""
+        if dev.info.backend != "cuda"
+        else """
+capsule = dev.zeros(4).__dlpack__()
+queue_backlog(2)  # No long backlog is left on a card that others may share.
+"""
+    )
+    ended = python(BACKLOG.format(name=dev.info.backend) + program + "print(stream.query())")
+    assert (ended.stdout, ended.stderr) == ("False\n", "")
+
+
+def test_ctrl_c_interrupts_a_wait_and_leaves_the_stream_usable(dev, python):
+    program = """
+signal.signal(signal.SIGINT, signal.default_int_handler)
+queue_backlog(3)
+del a
+for wait in (stream.synchronize, y.numpy, dev.synchronize):
+    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+    try:
+        wait()
+    except KeyboardInterrupt:
+        print("finished" if stream.query() else "interrupted")
+print(hal.add(y, 1, stream=stream).numpy()[0, :2].tolist())
+"""
+    output = python(BACKLOG.format(name=dev.info.backend) + program).stdout.splitlines()
+    assert output == ["interrupted"] * 3 + ["[2.0, 1.0]"]
+
+
+def test_interrupts_at_any_moment_leave_the_ordering_sound(dev, python):
+    program = f"""
+        import signal
+        dev = hal.device({dev.info.backend!r})
+        streams = [dev.default_stream, dev.stream(), dev.stream(kind="out_of_order")]
+        x = dev.tensor(np.ones(64, "float32"))
+        def work():
+            y = x
+            for stream in streams * 3:
+                y = hal.add(y, x, stream=stream)
+            return y.numpy()
+        work()
+        import sys
+        sys.unraisablehook = lambda unraisable: None  # An interrupt may land in a finaliser.
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        interrupts = 0
+        for turn in range(600):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-5 + turn % 200 * 3e-6)
+                result = work()
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                assert (result == 10).all()
+            except KeyboardInterrupt:
+                interrupts += 1
+        dev.synchronize(timeout=60)
+        print(interrupts > 0, (work() == 10).all())
+    """
+    assert python(program).stdout == "True True\n"
+
+
+FORK = """
+import os, warnings
+warnings.simplefilter("ignore", DeprecationWarning)
+def in_child(work):
+    if os.fork() == 0:
+        try:
+            print(work(), flush=True)
+        except hal.HalError as error:
+            print(type(error).__name__, error, flush=True)
+        raise SystemExit
+    assert os.wait()[1] == 0
+"""
+
+
+def test_a_child_forked_after_enumeration_can_use_the_device(dev, python):
+    program = f"""
+dev = hal.device({dev.info.backend!r})
+hal.devices(), dev.usage(), dev.libraries
+in_child(lambda: hal.add(dev.zeros(2), 1).numpy().tolist())
+"""
+    assert python(FORK + program).stdout == "[1.0, 1.0]\n"
+
+
+def test_a_child_forked_after_use_works_on_the_cpu_and_is_told_to_spawn_elsewhere(dev, python):
+    program = f"""
+dev = hal.device({dev.info.backend!r})
+stream = dev.stream()
+x = hal.add(dev.zeros(2), 1, stream=stream)
+stream.synchronize()
+in_child(lambda: hal.add(x, 1, stream=stream).numpy().tolist())
+in_child(lambda: hal.devices(dev.info.backend)[-1].zeros(2).numpy().tolist())
+print(hal.add(x, 2, stream=stream).numpy().tolist())
+"""
+    ended = python(FORK + program)
+    *children, parent = ended.stdout.splitlines()
+    assert (parent, ended.stderr) == ("[3.0, 3.0]", "")
+    if dev.info.backend == "cpu":
+        assert children == ["[2.0, 2.0]", "[0.0, 0.0]"]
+    else:
+        assert [c.startswith("DeviceLostError") and "'spawn'" in c for c in children] == [True] * 2
+
+
+def test_work_that_was_queued_at_a_fork_is_an_error_in_the_child_not_a_hang(python):
+    program = """
+queue_backlog(1000)
+in_child(y.numpy)
+in_child(lambda: hal.matmul(a, a, stream=stream).numpy()[0, :2].tolist())
+"""
+    first, second = python(FORK + BACKLOG.format(name="cpu") + program).stdout.splitlines()
+    assert "still queued when the process forked" in first and second == "[1.0, 0.0]"

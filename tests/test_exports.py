@@ -1,0 +1,54 @@
+"""What is exported is kept for good, so each change here is deliberate."""
+
+import pytest
+
+import hal_core
+import hal_core.contract
+
+PUBLIC = """
+    Activation ArgumentError Backend BackendError Candidate CaptureError Conv Device DeviceBusyError
+    DeviceInfo DeviceLostError DeviceNotFoundError DeviceUsage Event Graph HalError HalWarning
+    Kernel LaunchConfig LaunchLimits Lease LeaseInfo MemoryStats Options OutOfMemoryError Plan
+    PluginError Priority PriorityRange ProfileRecord Stream StreamKind Tensor UnsupportedError
+    Validity WaitTimeoutError activate add avg_pool backends best_device bfloat16 ceil_div conv
+    conv_backward_data conv_backward_weights conv_output_shape copy current_options device
+    device_from_config device_info devices from_dlpack lease leases log_softmax matmul max_pool
+    multiply options pad_down pad_up plan select_device softmax softmax_backward write_trace
+"""
+CONTRACT = """
+    Activation ArgumentError BackendError BackendUnavailableError BoundedCache Buffer
+    CONTRACT_VERSION CaptureError ConvProblem DeviceBusyError DeviceContext DeviceInfo
+    DeviceLostError DeviceNotFoundError DeviceUsage Direction ElementwiseKind ElementwiseProblem
+    Entry HalError HalWarning LAST_RESORT LaunchConfig LaunchLimits LaunchRequest LibraryInfo
+    MAX_ALIGNMENT MatmulProblem NativeEvent NativeGraph NativeKernel NativeStream Options
+    OutOfMemoryError Packing PluginError PluginInfo PoolKind PoolProblem PriorityRange Problem
+    ProcessInfo Run SoftmaxProblem TensorSpec UnsupportedError Validity WaitTimeoutError
+    cache_directory ceil_div channels_last_order dense_strides hookimpl pad_down pad_up
+    write_cache_file
+"""
+
+
+@pytest.mark.parametrize(("module", "names"), [(hal_core, PUBLIC), (hal_core.contract, CONTRACT)])
+def test_the_exported_names_are_pinned(module, names):
+    assert sorted(module.__all__) == sorted(names.split())
+    assert all(hasattr(module, name) for name in module.__all__)
+
+
+@pytest.mark.parametrize(
+    ("name", "builtin"),
+    [
+        ("ArgumentError", ValueError),
+        ("OutOfMemoryError", MemoryError),
+        ("WaitTimeoutError", TimeoutError),
+    ],
+)
+def test_errors_can_be_caught_as_the_built_in_ones(name, builtin):
+    assert issubclass(getattr(hal_core, name), builtin)
+    assert issubclass(getattr(hal_core, name), hal_core.HalError)
+
+
+def test_rounding_helpers():
+    assert [hal_core.ceil_div(n, 4) for n in (0, 1, 4, 5)] == [0, 1, 1, 2]
+    assert (hal_core.pad_up(129, 128), hal_core.pad_down(255, 128)) == (256, 128)
+    with pytest.raises(hal_core.ArgumentError, match="at least 1"):
+        hal_core.pad_up(1, 0)
