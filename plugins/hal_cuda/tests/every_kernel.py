@@ -82,6 +82,9 @@ def others(dtype):
         geometry = {"window": (window,) * 2, "stride": (2, 2), "padding": ((1, 1),) * 2}
         expected = reference.pool(first, "max", sizes, dilation=(1, 1), **geometry)
         check(np.moveaxis(expected, 1, -1), hal.max_pool, x, layout="channels_last", **geometry)
+    planes, w = exact((2, 5, 9, 11), dtype), exact((5, 1, 3, 3), dtype)
+    geometry = {"stride": (2, 1), "padding": ((0, 1), (1, 1)), "dilation": (1, 2), "groups": 5}
+    check(reference.conv(planes.numpy(), w.numpy(), **geometry), hal.conv, planes, w, **geometry)
     check(first, hal.copy, x.transpose(0, 3, 1, 2))
     row, matrix = exact((40,), dtype), exact((40, 7), dtype)
     check(x.numpy().astype(float) + row.numpy().astype(float), hal.add, x, row)

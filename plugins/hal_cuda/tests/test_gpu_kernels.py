@@ -114,5 +114,5 @@ def test_all_workers_of_a_cooperative_launch_can_meet(gpu):
     kernel(counts, config=config)
     assert counts.numpy().tolist() == [config.workers, config.grid[0]]
     assert config.grid[0] >= gpu.info.compute_units
-    with pytest.raises(hal.ArgumentError, match="cooperative"):
+    with pytest.raises(hal.ArgumentError, match="cooperat"):
         kernel(counts, config=dataclasses.replace(config, grid=(config.grid[0] * 2, 1, 1)))

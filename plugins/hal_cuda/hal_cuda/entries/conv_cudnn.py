@@ -88,6 +88,7 @@ def _offer(
         if (
             entry.name in found
             or (fused and engine.index == _GENERIC_ENGINE)
+            or (fused and problem.groups > 1 and not engine.has(Note.TENSOR_CORE))
             or (entry.reduced_precision and not options.allow_tf32)
             or (entry.transform and options.direct_only)
             or (options.deterministic and not entry.deterministic)
@@ -169,8 +170,12 @@ def _is_ready(spec: TensorSpec, order: Sequence[int]) -> bool:
 
 def _can_fuse(problem: ConvProblem, order: Sequence[int]) -> bool:
     """Other epilogues have only engines that take seconds to compile."""
+    # For these two the fused engines are up to ten times slower than a separate epilogue.
+    depthwise = problem.groups > 1 and problem.w.shape[1] == 1
+    transposing = problem.x.dtype.itemsize == 2 and order[-1] != 1
     return (
-        problem.activation in (None, Activation.RELU)
+        not (depthwise or transposing)
+        and problem.activation in (None, Activation.RELU)
         and (problem.bias is None or problem.bias.alignment >= _ALIGNMENT)
         and (problem.residual is None or _is_ready(problem.residual, order))
     )

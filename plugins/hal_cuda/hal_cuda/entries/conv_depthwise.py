@@ -1,4 +1,4 @@
-"""Depthwise convolution of channels-last images."""
+"""Depthwise convolution."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ _THREADS_TO_FILL = 256  # for each multiprocessor
 _TAPS_THEN_CHANNELS = (2, 3, 1, 0)
 # Rows, columns and most channels that a thread takes, best first where there is work enough.
 _TILES = ((2, 2, 8), (7, 2, 4), (2, 2, 4), (1, 2, 4), (1, 1, 4))
+_CHANNELS_FIRST_TILES = ((7, 1, 1), (4, 1, 1), (1, 1, 1))
 
 
 def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
@@ -36,8 +37,8 @@ def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
         return
     packing = weight_packing(context, problem.w, _TAPS_THEN_CHANNELS, problem.flip)
     kernels = {}
-    for tile in _TILES:
-        if tile[0] > 2 and math.prod(problem.w.shape[2:]) > 9:
+    for tile in _TILES if problem.x.strides[1] == 1 else _CHANNELS_FIRST_TILES:
+        if tile[0] * tile[1] > 8 and math.prod(problem.w.shape[2:]) > 9:
             continue  # it would take seconds to compile
         kernel = depthwise_kernel(problem, *tile)
         kernels["depthwise_{ROWS}x{COLUMNS}x{VECTOR}".format(**kernel.settings)] = kernel
@@ -75,7 +76,13 @@ def depthwise_kernel(problem: ConvProblem, rows: int, columns: int, most: int) -
     tiles = batch * math.prod(counts)
     return Kernel(
         file="conv_depthwise",
-        settings={**geometry_settings(problem), "ROWS": rows, "COLUMNS": columns, "VECTOR": vector},
+        settings={
+            **geometry_settings(problem),
+            "CHANNELS_LAST": x.strides[1] == 1,
+            "ROWS": rows,
+            "COLUMNS": columns,
+            "VECTOR": vector,
+        },
         sizes={
             "tiles": tiles,
             "counts": [divisor(count) for count in counts],
@@ -83,6 +90,7 @@ def depthwise_kernel(problem: ConvProblem, rows: int, columns: int, most: int) -
             "x_shape": x.shape[2:],
             "y_shape": y.shape[2:],
             "before": [before for before, _ in problem.padding],
+            "strides": [x.strides, (problem.residual or y).strides, y.strides],
         },
         operands=problem.operands,
         blocks=ceil_div(tiles, _THREADS),
@@ -95,7 +103,6 @@ def _fits(problem: ConvProblem) -> bool:
     reaches = [(size - 1) * gap + 1 for size, gap in zip(taps, problem.dilation, strict=True)]
     return (
         1 < problem.groups == problem.x.shape[1] == problem.y.shape[1]
-        and all(spec.is_channels_last for spec in (problem.x, problem.y, problem.residual) if spec)
         and math.prod(taps) <= _MOST_TAPS
         and max(reaches) <= _WIDEST_WINDOW
         and max(problem.stride) <= 2

@@ -11,11 +11,12 @@ from hal_core.contract import ConvProblem, Direction, Entry, MatmulProblem, Tens
 from hal_cuda.entries import matmul_cublas
 from hal_cuda.entries.elementwise import with_epilogue
 from hal_cuda.entries.geometry import is_pointwise
+from hal_cuda.entries.vendor import FIRST_CHOICE
 
 if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
 
-_RANK = 20
+_ALTERNATIVE = 20
 
 
 def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
@@ -32,6 +33,9 @@ def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
         Direction.BACKWARD_WEIGHTS: (matmul_cublas.transposed(x), y, matmul_cublas.transposed(w)),
     }[problem.direction]
     product = MatmulProblem(a=a, b=b, y=result, options=problem.options)
+    # Without tensor cores cuDNN takes half as long again, even though it fuses the epilogue.
+    exact = x.dtype.name == "float32" and not problem.options.allow_tf32
+    rank = FIRST_CHOICE + 5 if exact and problem.direction is Direction.FORWARD else _ALTERNATIVE
     for place, entry in enumerate(matmul_cublas.bare_entries(context, product, most=2)):
         build = entry.build
         if problem.direction is Direction.FORWARD:
@@ -45,7 +49,7 @@ def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
                 residual=problem.residual,
                 activation=problem.activation,
             )
-        yield replace(entry, rank=_RANK - place, build=build)
+        yield replace(entry, rank=rank - place, build=build)
 
 
 def _pixels(spec: TensorSpec) -> TensorSpec:

@@ -1,4 +1,4 @@
-// Depthwise convolution of dense channels-last images, with weights packed as [tap][channel].
+// Depthwise convolution of images with any strides, with weights packed as [tap][channel].
 // A thread makes ROWS x COLUMNS outputs of VECTOR channels, so it loads each input once for all
 // the windows that hold it. The geometry (_H and _W) is compiled in.
 
@@ -8,6 +8,7 @@ struct Sizes {
   int64 tiles;
   Divisor vectors, column_tiles, row_tiles;
   int64 channels, x_height, x_width, y_height, y_width, top, left;
+  int64 x[4], residual[4], y[4];  // strides
 };
 
 // The tap of output number `output` that meets input number `input` of the tile, or -1.
@@ -20,12 +21,18 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 conv_depthwise(const T* x, const T* w, const BIAS* bias, const T* residual, T* y, Sizes sizes) {
   constexpr int SPAN_H = (ROWS - 1) * STRIDE_H + (TAPS_H - 1) * DILATION_H + 1;
   constexpr int SPAN_W = (COLUMNS - 1) * STRIDE_W + (TAPS_W - 1) * DILATION_W + 1;
-  const Index channels = sizes.channels, x_width = sizes.x_width, y_width = sizes.y_width;
+  const Index channels = sizes.channels, x_width = sizes.x_width;
   Index image = thread_number();
   const bool spare = image >= (Index)sizes.tiles;
-  const Index channel = sizes.vectors.split(image) * VECTOR;
+  Index channel;
+  if constexpr (CHANNELS_LAST) channel = sizes.vectors.split(image) * VECTOR;
   const Index first_column = sizes.column_tiles.split(image) * COLUMNS;
   const Index first_row = sizes.row_tiles.split(image) * ROWS;
+  if constexpr (!CHANNELS_LAST) channel = sizes.vectors.split(image);
+  auto offset = [&](const int64 (&strides)[4], Index row, Index column) {
+    return image * (Index)strides[0] + channel * (Index)strides[1] + row * (Index)strides[2] +
+           column * (Index)strides[3];
+  };
   const Index top = first_row * STRIDE_H - (Index)sizes.top;
   const Index left = first_column * STRIDE_W - (Index)sizes.left;
   await_predecessor();
@@ -38,7 +45,6 @@ conv_depthwise(const T* x, const T* w, const BIAS* bias, const T* residual, T* y
   }
   Packed<BIAS, VECTOR> biases;
   if constexpr (HAS_BIAS) biases.load(bias + channel);
-  x += image * (Index)sizes.x_height * x_width * channels + channel;
 
   Sum sums[ROWS][COLUMNS][VECTOR] = {};
 #pragma unroll
@@ -48,7 +54,7 @@ conv_depthwise(const T* x, const T* w, const BIAS* bias, const T* residual, T* y
     for (int along = 0; along < SPAN_W; along++) {
       inputs[along].clear();
       if (within(top + down, sizes.x_height) && within(left + along, x_width)) {
-        inputs[along].load(x + ((top + down) * x_width + left + along) * channels);
+        inputs[along].load(x + offset(sizes.x, top + down, left + along));
       }
     }
 #pragma unroll
@@ -73,12 +79,11 @@ conv_depthwise(const T* x, const T* w, const BIAS* bias, const T* residual, T* y
   for (int row = 0; row < ROWS; row++) {
 #pragma unroll
     for (int column = 0; column < COLUMNS; column++) {
-      if (first_row + row >= (Index)sizes.y_height || first_column + column >= y_width) continue;
-      const Index line = image * (Index)sizes.y_height + first_row + row;
-      const Index place = (line * y_width + first_column + column) * channels + channel;
+      const Index down = first_row + row, along = first_column + column;
+      if (down >= (Index)sizes.y_height || along >= (Index)sizes.y_width) continue;
       Packed<T, VECTOR> residuals;
-      if constexpr (HAS_RESIDUAL) residuals.load(residual + place);
-      finish(y + place, sums[row][column], biases, residuals);
+      if constexpr (HAS_RESIDUAL) residuals.load(residual + offset(sizes.residual, down, along));
+      finish(y + offset(sizes.y, down, along), sums[row][column], biases, residuals);
     }
   }
 }
