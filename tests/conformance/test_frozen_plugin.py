@@ -15,8 +15,8 @@ FROZEN = Path(__file__).parent / "frozen" / "hal_frozen"
 
 def test_it_still_passes_the_suite(install):
     install(FROZEN)
-    areas = ["enumeration.fork", "memory", "copies", "streams", "events", "ordering", "graphs"]
-    report = run_conformance("frozen", only=[*areas, "launch", "*.forward.float32"])
+    areas = ["enumeration", "memory", "copies", "streams", "events", "ordering", "graphs", "launch"]
+    report = run_conformance("frozen", only=[*areas, "softmax.*.float32", "conv.same_padding"])
     assert [result for result in report.results if result.status is Status.FAILED] == []
     native = {result.name for result in report.results if result.status is Status.NATIVE}
     assert {"memory.allocate", "copies.to_device", "softmax.forward.float32"} <= native

@@ -17,7 +17,7 @@ from hal_core.contract import (
 )
 from hal_core.testing.conformance.cases import Case
 from hal_core.testing.conformance.direct import check_guards, check_unchanged
-from hal_core.testing.conformance.subject import PATIENCE_SECONDS, Subject
+from hal_core.testing.conformance.subject import Subject
 
 _Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
@@ -27,6 +27,7 @@ class PublicTrial:
 
     def __init__(self, subject: Subject, case: Case) -> None:
         self.device = subject.device
+        self.patience = subject.patience
         self.case = case
         *_, self.output_name = case.operands
         present = {name: operand for name, operand in case.operands.items() if operand}
@@ -52,7 +53,7 @@ class PublicTrial:
             flat.copy_from(self.images[name])
         with self._options(entry):
             self.function(*self.args, **self.keywords)
-        self.device.default_stream.synchronize(PATIENCE_SECONDS)
+        self.device.default_stream.synchronize(self.patience)
         after = {name: flat.numpy() for name, flat in self.flats.items()}
         output = after.pop(self.written)
         check_guards(self.output_name, self.case.output, self.images[self.written], output)

@@ -14,7 +14,7 @@ import numpy as np
 from hal_core.contract import Buffer, NativeEvent, NativeStream, OutOfMemoryError, WaitTimeoutError
 from hal_core.contract.reference import Array
 from hal_core.testing.conformance.catalog import require
-from hal_core.testing.conformance.subject import PATIENCE_SECONDS, Subject
+from hal_core.testing.conformance.subject import Subject
 
 _abandoned: list[Rig] = []
 """Rigs of failed checks. Their work may still be running, so their memory is never freed."""
@@ -116,12 +116,19 @@ class Rig:
         stream.flush()
         return event
 
+    def wait_for(self, event: NativeEvent) -> None:
+        """Wait in short steps, as the core does, and give up on an event that is never reached."""
+        deadline = time.monotonic() + self.subject.patience
+        while not event.wait(0.05):
+            if time.monotonic() > deadline:
+                raise WaitTimeoutError(f"An event was not reached in {self.subject.patience:g} s.")
+
     def finish(self, stream: NativeStream | None = None) -> None:
         """Wait for a stream, and raise what its work failed with."""
         stream = stream or self.stream
         if not stream.synchronous:
             event = self.record(stream)
-            wait_for(event)
+            self.wait_for(event)
             if event.failure is not None:
                 raise event.failure
 
@@ -129,7 +136,7 @@ class Rig:
         """Wait for all work, and let later allocations reuse the memory taken so far."""
         for stream in self._streams:
             if not stream.synchronous:
-                wait_for(self.record(stream))
+                self.wait_for(self.record(stream))
         for size, buffer in self._taken:
             self._spare[size].append(buffer)
         self._taken.clear()
@@ -161,14 +168,6 @@ def open_rig(subject: Subject) -> Iterator[Rig]:
             _abandoned.append(rig)
             raise
         rig.close()
-
-
-def wait_for(event: NativeEvent) -> None:
-    """Wait in short steps, as the core does, and give up on an event that is never reached."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not event.wait(0.05):
-        if time.monotonic() > deadline:
-            raise WaitTimeoutError(f"An event was not reached in {PATIENCE_SECONDS:g} s.")
 
 
 def bytes_at(buffer: Buffer, nbytes: int) -> Array:

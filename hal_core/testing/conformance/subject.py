@@ -17,8 +17,7 @@ from hal_core.discovery.registry import registry
 if TYPE_CHECKING:
     from hal_core import Device
 
-PATIENCE_SECONDS = 60.0
-"""How long any one wait may take before the backend is said to hang."""
+_PATIENCE_SECONDS = 60.0
 _THOROUGH_FACTOR = 8
 
 _Choice = TypeVar("_Choice")
@@ -39,6 +38,8 @@ class Subject:
         self.info = usable_device(device)
         self.plugin = registry().owner(self.info)
         self.thorough = thorough
+        self.patience = _PATIENCE_SECONDS * (_THOROUGH_FACTOR if thorough else 1)
+        """The seconds that any one wait may take before the backend is said to hang."""
         self.random = np.random.default_rng([seed, zlib.crc32(check.encode())])
 
     @cached_property

@@ -1,3 +1,9 @@
 from hal_core.testing.conformance import conformance_test
 
-test_conformance = conformance_test("cpu")
+test_conformance = conformance_test(
+    "cpu",
+    native=[
+        *("events", "graphs.capture", "launch", "memory.dlpack", "streams.priorities"),
+        *("conv.*.*", "elementwise", "matmul", "pool", "softmax"),
+    ],
+)

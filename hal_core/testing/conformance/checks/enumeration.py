@@ -17,7 +17,7 @@ from hal_core.testing.conformance.catalog import (
     unsupported,
 )
 from hal_core.testing.conformance.processes import child_environment, describe_death, python_command
-from hal_core.testing.conformance.subject import PATIENCE_SECONDS, Subject
+from hal_core.testing.conformance.subject import Subject
 
 _PROBE = Path(__file__).parent.parent / "probe.py"
 _HEAVY = {"cupy", "jax", "llvmlite", "numpy", "pyopencl", "scipy", "tensorflow", "torch"}
@@ -127,7 +127,7 @@ def _ask(
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=2 * PATIENCE_SECONDS,
+            timeout=2 * subject.patience,
         )
     except subprocess.TimeoutExpired as error:
         raise ConformanceError(f"a fresh process had not ended after {error.timeout:g} s") from None

@@ -9,8 +9,8 @@ import numpy as np
 
 from hal_core.contract import NativeEvent, UnsupportedError
 from hal_core.testing.conformance.catalog import Finding, check, core, native, require, unsupported
-from hal_core.testing.conformance.rig import Rig, open_rig, wait_for
-from hal_core.testing.conformance.subject import PATIENCE_SECONDS, Subject
+from hal_core.testing.conformance.rig import Rig, open_rig
+from hal_core.testing.conformance.subject import Subject
 
 _SIZE = 4 << 20
 _COPIES = 8
@@ -47,9 +47,9 @@ def an_event_is_reached_only_when_the_work_has_ended(subject: Subject, method: s
         for byte in (turn + 1 for turn in subject.rounds(4)):
             event = backlog.set_result(byte)
             if method == "wait":
-                wait_for(event)
+                rig.wait_for(event)
             else:
-                deadline = time.monotonic() + PATIENCE_SECONDS
+                deadline = time.monotonic() + subject.patience
                 while not event.query():
                     require(time.monotonic() < deadline, "the work never ends unless it is awaited")
                     time.sleep(0)
@@ -89,7 +89,7 @@ def an_event_answers_other_threads_and_outlives_its_stream(subject: Subject) -> 
 
         def watch() -> None:
             with rig.active():
-                wait_for(event)
+                rig.wait_for(event)
 
         with ThreadPoolExecutor(2) as threads:
             for watcher in [threads.submit(watch) for _ in range(2)]:
@@ -117,7 +117,7 @@ def elapsed_time_is_in_seconds(subject: Subject) -> Finding:
             return unsupported(str(error))
         backlog.set_flag(1)
         end = rig.record(rig.stream, timing=True)
-        wait_for(end)
+        rig.wait_for(end)
         on_host = time.perf_counter() - began
         elapsed = start.elapsed(end)
         require(
@@ -133,7 +133,7 @@ def _supplied_by_the_core(subject: Subject) -> Finding:
     tensor = subject.device.tensor(np.arange(100), stream=writer)
     end = writer.record(timing=True)
     reader.wait(end)
-    end.synchronize(PATIENCE_SECONDS)
+    end.synchronize(subject.patience)
     require(end.query() and start.elapsed(end) >= 0, "the core's events do not work here")
     require((tensor.numpy() == np.arange(100)).all(), "the work before an event was not done")
     writer.close()

@@ -17,7 +17,7 @@ from hal_core.testing.conformance.catalog import (
 )
 from hal_core.testing.conformance.conv_cases import regular
 from hal_core.testing.conformance.rig import Rig, open_rig
-from hal_core.testing.conformance.subject import PATIENCE_SECONDS, Subject
+from hal_core.testing.conformance.subject import Subject
 
 
 class _AbandonedError(Exception):
@@ -37,7 +37,7 @@ def captured_work_runs_at_each_launch_and_not_before(subject: Subject) -> Findin
     require(not target.numpy().any(), "work ran while it was being captured")
     for turn in (1, 2):
         source.copy_from(np.full(1000, turn, np.int32))
-        graph.replay().synchronize(PATIENCE_SECONDS)
+        graph.replay().synchronize(subject.patience)
         require((target.numpy() == turn).all(), f"replay number {turn} did not copy the new data")
     graph.close()
     stream.close()
@@ -64,7 +64,7 @@ def a_graph_of_operations_needs_no_warm_up(subject: Subject) -> Finding:
         for stream in streams:
             expected = normal(x.shape).astype(np.float32)
             x.copy_from(expected)
-            graph.replay(stream=stream).synchronize(PATIENCE_SECONDS)
+            graph.replay(stream=stream).synchronize(subject.patience)
             if convolves:
                 geometry = regular(2, 8, 24, (10, 10), 3, padded=False)
                 expected = reference.conv(expected, w, activation="relu", **geometry.settings)

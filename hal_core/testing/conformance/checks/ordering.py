@@ -9,7 +9,7 @@ import numpy as np
 import hal_core as hal
 from hal_core.contract import reference
 from hal_core.testing.conformance.catalog import Finding, check, core, require
-from hal_core.testing.conformance.subject import PATIENCE_SECONDS, Subject
+from hal_core.testing.conformance.subject import Subject
 from hal_core.testing.conformance.survey import quiet_fallback
 
 _SIZE = 1 << 17
@@ -45,7 +45,7 @@ def a_random_program_on_several_streams_equals_a_serial_run(subject: Subject, ki
                 same = (tensors[source].numpy() == mirrors[source]).all()
                 require(same, f"at step {step} a tensor differs from that of a serial run")
     for stream in streams:
-        stream.synchronize(PATIENCE_SECONDS)
+        stream.synchronize(subject.patience)
         stream.close()
     for tensor, mirror in zip(tensors, mirrors, strict=True):
         require((tensor.numpy() == mirror).all(), "the result differs from that of a serial run")
@@ -66,7 +66,7 @@ def threads_share_entries_on_streams_of_their_own(subject: Subject) -> Finding:
         with stream, hal.options(host_fallback=True):
             x = device.tensor(image)
             results = [hal.softmax(layer(x), 1) for _ in subject.rounds(10)]
-        stream.synchronize(PATIENCE_SECONDS)
+        stream.synchronize(subject.patience)
         stream.close()
         return max(reference.relative_error(result.numpy(), expected) for result in results)
 
