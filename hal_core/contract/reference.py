@@ -158,8 +158,15 @@ def softmax(x: Array, axis: int = -1, *, log: bool = False) -> Array:
     x = _wide(x)
     with np.errstate(all="ignore"):
         shifted = x - x.max(axis, keepdims=True)
-        total = np.exp(shifted).sum(axis, keepdims=True)
-        return np.asarray(shifted - np.log(total) if log else np.exp(shifted) / total)
+        terms = np.exp(shifted)
+        if not log:
+            return np.asarray(terms / terms.sum(axis, keepdims=True))
+        # One peak's term of 1 is left out, or it would swamp a near-certain class's small result.
+        peaks = shifted == 0
+        ties = peaks.sum(axis, keepdims=True) - 1
+        return np.asarray(
+            shifted - np.log1p(np.where(peaks, 0, terms).sum(axis, keepdims=True) + ties)
+        )
 
 
 def softmax_backward(y: Array, dy: Array, axis: int = -1, *, log: bool = False) -> Array:

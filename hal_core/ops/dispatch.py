@@ -89,18 +89,11 @@ class Operator:
             return cast("Tensor", plan)
         layout = plan._output
         chosen = layout.device._stream_or_current(stream)
-        if out is not None:
-            record = out._record
-            if out._readonly or record.overlaps:
-                self._check_out(inputs, out)
-            for tensor in inputs:
-                if tensor is not None and tensor._record is record:
-                    self._check_out(inputs, out)
         step = plan._step
         if step is None:
             empty = new_tensor(layout, chosen._lane)
             return empty if out is None else out
-        return chosen._compute(step, inputs, out, layout)
+        return chosen._compute(step, inputs, out, layout, self._check_out)
 
     def import_operands(
         self, inputs: tuple[Any, ...], out: Any, stream: Any

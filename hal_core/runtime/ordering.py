@@ -56,7 +56,7 @@ class Operation:
         self.number = number
         self.label = label
         self.keep = keep
-        self.causes: list[Operation] | None = None
+        self.causes: tuple[Operation, ...] = ()
         """The writers of its inputs, whose failures it inherits."""
         self.event: NativeEvent | None = None
         self.done = False
@@ -131,18 +131,23 @@ def hazards(
     """Return the unfinished operations of other lanes that these accesses follow. Hold ORDER."""
     found = []
     for record in reads:
-        for shared in record.with_overlaps() if record.overlaps else (record,):
-            writer = shared.writer
-            if writer is not None and not writer.done and writer.lane is not lane:
-                found.append(writer)
+        writer = record.writer
+        if writer is not None and writer.lane is not lane and not writer.done:
+            found.append(writer)
+        if record.overlaps:
+            found += [
+                op for op in _overlapping_writers(record) if op.lane is not lane and not op.done
+            ]
     for record in writes:
-        for shared in record.with_overlaps() if record.overlaps else (record,):
-            writer = shared.writer
-            if writer is not None and not writer.done and writer.lane is not lane:
-                found.append(writer)
-            for reader in shared.readers.values():
-                if not reader.done and reader.lane is not lane:
-                    found.append(reader)
+        writer = record.writer
+        if writer is not None and writer.lane is not lane and not writer.done:
+            found.append(writer)
+        for reader in record.readers.values():
+            if reader.lane is not lane and not reader.done:
+                found.append(reader)
+        if record.overlaps:
+            users = [user for other in record.with_overlaps()[1:] for user in other.users()]
+            found += [user for user in users if user.lane is not lane]
     return found
 
 
@@ -152,18 +157,18 @@ def publish(operation: Operation, reads: Sequence[Record], writes: Sequence[Reco
     A write that leaves some of the old contents must be among the reads too.
     """
     lane = operation.lane
-    causes = []
+    causes = operation.causes
     for record in reads:
-        for shared in record.with_overlaps() if record.overlaps else (record,):
-            writer = shared.writer
-            if writer is None:
-                continue
+        writer = record.writer
+        if writer is not None:
             if writer.done and writer.failure is None:
-                shared.writer = None
-            elif writer is not shared.forgiven:
-                causes.append(writer)
+                record.writer = None
+            elif writer is not record.forgiven:
+                causes += (writer,)
+        if record.overlaps:
+            causes += tuple(_overlapping_writers(record, forgiven=False))
         readers = record.readers
-        if len(readers) >= _READERS_BEFORE_PRUNING and lane not in readers:
+        if lane not in readers and len(readers) >= _READERS_BEFORE_PRUNING:
             readers = record.readers = {key: op for key, op in readers.items() if not op.done}
         readers[lane] = operation
     operation.causes = causes
@@ -172,33 +177,47 @@ def publish(operation: Operation, reads: Sequence[Record], writes: Sequence[Reco
         record.readers.clear()
 
 
+def _overlapping_writers(record: Record, *, forgiven: bool = True) -> list[Operation]:
+    return [
+        other.writer
+        for other in record.with_overlaps()[1:]
+        if other.writer is not None and (forgiven or other.writer is not other.forgiven)
+    ]
+
+
 def retire(reached: Operation) -> None:
     """Mark an operation as done, with all before it on its lane and all that those follow."""
-    released = []  # Dropped after the lock is, since that may run any library's finalisers.
+    # Dropped after the lock is, since that may run any library's finalisers.
+    released: list[object] = []
     with ORDER:
         targets = [reached]
         while targets:
-            if targets[-1].done:
-                targets.pop()
-                continue
-            lane = targets[-1].lane
-            operation = lane.pending[0]
-            inherited = None
-            for cause in operation.causes or ():
-                if not cause.done:
-                    targets.append(cause)
-                    break
-                inherited = inherited or cause.failure
+            target = targets[-1]
+            pending = target.lane.pending
+            while not target.done:
+                operation = pending[0]
+                inherited = None
+                for cause in operation.causes:
+                    if not cause.done:  # It has ended, on another lane, but is not yet retired.
+                        targets.append(cause)
+                        break
+                    inherited = inherited or cause.failure
+                else:
+                    event = operation.event
+                    if event is not None and event.failure is not None and not operation.failure:
+                        target.lane.report_later(operation.number, operation.fail(event.failure))
+                    if inherited is not None:
+                        operation.failure = inherited
+                    released += operation.keep, event
+                    operation.keep = operation.event = None
+                    operation.causes = ()
+                    # Ctrl-C is noticed after a call, so this order leaves the two in step.
+                    operation.done = True
+                    pending.popleft()
+                    continue
+                break
             else:
-                event = operation.event
-                if event is not None and event.failure is not None and operation.failure is None:
-                    lane.report_later(operation.number, operation.fail(event.failure))
-                operation.failure = inherited or operation.failure
-                released.append((operation.keep, event))
-                operation.keep = operation.causes = operation.event = None
-                # Ctrl-C is noticed after a call, so this order leaves the two in step.
-                operation.done = True
-                lane.pending.popleft()
+                targets.pop()
 
 
 def wait_for_all(operations: Iterable[Operation], deadline: float | None = None) -> bool:

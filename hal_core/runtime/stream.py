@@ -255,12 +255,17 @@ class Stream:
                 lane.profiler.digest()
 
     def _compute(
-        self, step: Step, inputs: Sequence[Tensor | None], out: Tensor | None, layout: Layout
+        self,
+        step: Step,
+        inputs: Sequence[Tensor | None],
+        out: Tensor | None,
+        layout: Layout,
+        check_out: Callable[[Any, Tensor], None] | None = None,
     ) -> Tensor:
-        """Run a step whose buffers are the inputs and then the output, which may be new."""
-        lane = self._direct
-        if lane is None:
-            return self._compute_indirectly(step, inputs, out, layout)
+        """Run a step whose buffers are the inputs and then the output, which may be new.
+
+        `check_out(inputs, out)` is called only where `out` may be read-only or overlap an input.
+        """
         buffers: list[Any] = []
         reads = []
         for tensor in inputs:
@@ -269,6 +274,13 @@ class Stream:
             else:
                 buffers.append(tensor._buffer)
                 reads.append(tensor._record)
+        if out is not None and check_out is not None:
+            record = out._record
+            if out._readonly or record in reads or record.overlaps:
+                check_out(inputs, out)
+        lane = self._direct
+        if lane is None:
+            return self._compute_indirectly(step, inputs, out, layout)
         if out is None:
             out = new_tensor(layout, lane)
         elif not out._whole:

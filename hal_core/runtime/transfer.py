@@ -58,7 +58,7 @@ def pinned(device: Device, layout: Layout) -> Tensor:
     """Return a new host tensor, pinned for `device` if that has such memory."""
     try:
         if layout.nbytes:
-            allocation = device._open().pinned_pool.allocate(layout.block_bytes, None, exact=True)
+            allocation = device._open().pinned_pool.allocate(layout.block_bytes, None)
             block, host = allocation.block, layout.device._open()
             with host.active():
                 buffer = host.context.wrap(block.buffer.address or 0, block.size)

@@ -173,3 +173,12 @@ def test_a_million_operations_and_ten_thousand_streams_leave_the_process_flat(de
     program = FLAT.format(name=name, operations=10**5 if name == "sim" else 10**6)
     memory, threads, reserved = map(int, python(program).stdout.split())
     assert memory < 12 * MIB and threads <= 0 and reserved < 4096
+
+
+def test_a_host_that_runs_ahead_does_not_pin_ever_more_memory(hal_sim, sim, monkeypatch):
+    monkeypatch.setattr("hal_core.runtime.pool._BACKLOG_BYTES", 8 * 4096)
+    stream, x = sim.stream(), sim.empty(1024)
+    threading.Timer(0.2, hal_sim.stall(stream).release).start()
+    for number in range(100):
+        x.copy_from(np.full(1024, number, "float32"), stream=stream)
+    assert sim.memory_stats().pinned <= 8 * 4096 and x.numpy()[0] == 99

@@ -119,7 +119,7 @@ def test_the_property_fails_when_the_ordering_is_switched_off(check_program, mon
 def _without_causes(publish):
     def publish_alone(operation, reads, writes):
         publish(operation, reads, writes)
-        operation.causes = None
+        operation.causes = ()
 
     return publish_alone
 
