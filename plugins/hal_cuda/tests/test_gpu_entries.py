@@ -67,6 +67,17 @@ def test_tf32_is_used_only_when_it_is_allowed(gpu, layout):
             assert (operation(*args, **options).numpy() == 1).all()
 
 
+@pytest.mark.parametrize("shape", [(2, 3, 1), (2, 3, 8), (1, 50_000, 1), (1, 300, 8)])
+def test_log_softmax_keeps_the_top_classs_tiny_log_probability(gpu, shape):
+    x = np.full(shape, -30, np.float32)
+    x[:, shape[1] // 2] = 0
+    on_gpu = gpu.tensor(x)
+    for candidate in hal.plan(hal.log_softmax, on_gpu, axis=1).candidates:
+        with hal.options(entry=candidate.name):
+            top = hal.log_softmax(on_gpu, axis=1).numpy()[:, shape[1] // 2]
+        np.testing.assert_allclose(top, -(shape[1] - 1) * np.exp(-30), rtol=1e-4)
+
+
 def test_any_convolution_runs_without_workspace(gpu):
     x, w = normal(2, 6, 9, 22)[..., ::2], normal(4, 3, 3, 2)
     geometry = {"stride": (2, 1), "padding": ((0, 3), (2, 1)), "dilation": (1, 2), "groups": 2}

@@ -37,7 +37,7 @@ def entries(context: CudaContext, problem: SoftmaxProblem) -> Iterator[Entry]:
     wanted = context.multiprocessors * _BLOCKS_TO_FILL // whole.blocks
     shares = min(wanted, problem.x.shape[1] // (lanes * _STREAMED_RUN))
     if shares > 1:
-        summary_bytes = 2 * _sum_bytes(problem)
+        summary_bytes = 3 * _sum_bytes(problem)
         yield Entry(
             name="softmax_split",
             rank=30,

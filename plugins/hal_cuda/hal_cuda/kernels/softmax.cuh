@@ -10,16 +10,21 @@ using Sum = SumOf<T>;
 
 constexpr Sum LOWEST = same<Sum, double> ? -1.7976931348623157e308 : -3.4028234663852886e38;
 
-// Forward, `total` is the sum of exp(x - top). Backward it is a plain sum, and `top` is unused.
-struct alignas(2 * sizeof(Sum)) Summary {
-  Sum top, total;
+// The logarithm of a total just above 1 would lose the small terms, so the 1s are counted apart.
+constexpr bool COUNTS_PEAKS = LOG && !BACKWARD;
 
-  __device__ Sum total_under(Sum higher) const {
-    return BACKWARD ? total : total * exponential(top - higher);
+// Forward, `peaks + total` is the sum of exp(x - top). Backward, `total` is a plain sum.
+struct Summary {
+  Sum top, total, peaks;
+
+  __device__ Summary under(Sum higher) const {
+    if constexpr (BACKWARD) return *this;
+    if constexpr (!COUNTS_PEAKS) return {higher, total * exponential(top - higher), 0};
+    return top == higher ? *this : Summary{higher, (total + peaks) * exponential(top - higher), 0};
   }
 };
 
-__device__ inline Summary nothing() { return {LOWEST, 0}; }
+__device__ inline Summary nothing() { return {LOWEST, 0, 0}; }
 
 // What stands for x beyond the end of a row.
 __device__ inline Sum filler() { return BACKWARD ? 0 : -infinity(); }
@@ -28,7 +33,11 @@ __device__ inline Sum filler() { return BACKWARD ? 0 : -infinity(); }
 __device__ inline Summary merge(const Summary* parts, int count, int step) {
   Summary whole = nothing();
   for (int i = 0; i < count; i++) whole.top = fmax(whole.top, parts[i * step].top);
-  for (int i = 0; i < count; i++) whole.total += parts[i * step].total_under(whole.top);
+  for (int i = 0; i < count; i++) {
+    const Summary part = parts[i * step].under(whole.top);
+    whole.total += part.total;
+    if constexpr (COUNTS_PEAKS) whole.peaks += part.peaks;
+  }
   return whole;
 }
 
@@ -40,10 +49,13 @@ __device__ inline Summary merge_lanes(Summary part) {
 #pragma unroll
     for (int gap = COUNT / 2; gap; gap /= 2) top = fmax(top, __shfl_xor_sync(WHOLE_WARP, top, gap));
   }
-  Sum total = COUNT > 1 ? part.total_under(top) : part.total;
+  if constexpr (COUNT > 1) part = part.under(top);
 #pragma unroll
-  for (int gap = COUNT / 2; gap; gap /= 2) total += __shfl_xor_sync(WHOLE_WARP, total, gap);
-  return {top, total};
+  for (int gap = COUNT / 2; gap; gap /= 2) {
+    part.total += __shfl_xor_sync(WHOLE_WARP, part.total, gap);
+    if constexpr (COUNTS_PEAKS) part.peaks += __shfl_xor_sync(WHOLE_WARP, part.peaks, gap);
+  }
+  return part;
 }
 
 // N elements of one row, in one thread's registers.
@@ -61,15 +73,17 @@ struct Part {
 #pragma unroll
     for (int i = 0; i < N; i++) {
       if constexpr (BACKWARD) own.total += LOG ? dy[i] : dy[i] * x[i];
-      else if constexpr (LOG) own.total += exponential(x[i] - own.top);
-      else own.total += x[i] = exponential(x[i] - own.top);
+      else if constexpr (!LOG) own.total += x[i] = exponential(x[i] - own.top);
+      else if (x[i] - own.top == 0) own.peaks += 1;
+      else own.total += exponential(x[i] - own.top);
     }
     return own;
   }
 
   // After `summarise`, turns x into the result.
   __device__ void finish(Summary whole) {
-    const Sum logarithm = log(whole.total), scale = exponential(own.top - whole.top) / whole.total;
+    const Sum logarithm = log1p(whole.peaks - 1 + whole.total);
+    const Sum scale = exponential(own.top - whole.top) / whole.total;
 #pragma unroll
     for (int i = 0; i < N; i++) {
       if constexpr (BACKWARD && LOG) x[i] = dy[i] - exponential(x[i]) * whole.total;

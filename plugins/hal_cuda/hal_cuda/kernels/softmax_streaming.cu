@@ -14,21 +14,23 @@ constexpr int HELD = 8, LANES = THREADS / WIDTH;
 // A running total in double, which the sum of billions of elements needs.
 struct Running {
   Sum top = LOWEST;
-  double total = 0;
+  double total = 0, peaks = 0;
 
   __device__ void add(Summary part) {
     if (!BACKWARD && part.top > top) {
-      total *= exponential(top - part.top);
+      total = (total + peaks) * exponential(top - part.top);
+      peaks = 0;
       top = part.top;
     }
-    total += part.total_under(top);
+    part = part.under(top);
+    total += part.total;
+    if constexpr (COUNTS_PEAKS) peaks += part.peaks;
   }
 };
 
 __device__ inline Summary merge_block(Running running) {
   __shared__ Summary shared[THREADS];
-  Summary part = {running.top, (Sum)running.total};
-  shared[threadIdx.x] = part;
+  shared[threadIdx.x] = {running.top, (Sum)running.total, (Sum)running.peaks};
   __syncthreads();
   for (int gap = THREADS / 2; gap >= WIDTH; gap /= 2) {
     if (threadIdx.x < gap) shared[threadIdx.x] = merge(shared + threadIdx.x, 2, gap);
