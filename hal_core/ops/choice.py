@@ -75,6 +75,8 @@ def _choose(search: Search) -> tuple[Contender | None, str]:
         bare = replace(task, given=(), staged=())
         trial = search if task.given == task.staged else Search(search.device, bare, options)
         winner = tuning.fastest(trial)
+        if trial is not search:
+            search.excluded = {c.entry.name: c.excluded for c in trial.seen if c.excluded}
         if winner is not None:
             store.remember(search.device, task.problem, winner.entry.name, winner.seconds or 0.0)
             chosen = winner if trial is search else search.named(winner.entry.name)

@@ -69,7 +69,7 @@ class Operator:
     ) -> Tensor:
         """Run a call, planning it first if it is new."""
         try:
-            plan = self.plans[self._key(inputs, parameters, out)]
+            plan = self.plans[_key(inputs, parameters, out)]
         except (AttributeError, KeyError, TypeError):
             plan = None
         if plan is None:
@@ -141,19 +141,11 @@ class Operator:
             raise shortage
         self.plans.put(key, smaller)
 
-    @staticmethod
-    def _key(inputs: tuple[Any, ...], parameters: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
-        key = [parameters, SETTING.get(), None if out is None else out._layout]
-        for tensor in inputs:
-            key.append(None if tensor is None else tensor._layout)
-        key += map(type, parameters)  # 1, 1.0 and True are equal, but not equally valid.
-        return tuple(key)
-
     def _hashable_key(
         self, inputs: tuple[Any, ...], parameters: tuple[Any, ...], out: Tensor | None
     ) -> tuple[Any, ...] | None:
         try:
-            key = self._key(inputs, _frozen(parameters), out)
+            key = _key(inputs, _frozen(parameters), out)
             hash(key)
         except (TypeError, RecursionError):
             return None
@@ -190,6 +182,15 @@ class Operator:
                 raise ArgumentError(
                     f"{self.name}: out overlaps {name}. Pass separate memory{exactly}."
                 )
+
+
+def _key(inputs: tuple[Any, ...], parameters: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
+    key = [SETTING.get(), None if out is None else out._layout, parameters]
+    for tensor in inputs:
+        key.append(None if tensor is None else tensor._layout)
+    for parameter in parameters:
+        key.append(type(parameter))  # 1, 1.0 and True are equal, but not equally valid.
+    return tuple(key)
 
 
 def _frozen(value: Any) -> Any:

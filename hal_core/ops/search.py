@@ -58,6 +58,8 @@ class Search:
         self.task = task
         self.options = options
         self.seen: list[Contender] = []
+        self.excluded: dict[str, str] = {}
+        """Names that are not to be used, with the reasons. Set it before the search begins."""
         self._found: list[tuple[tuple[Rewrite, ...], list[Contender]]] = []
         self._chains = self._all_chains(task.problem) if task.problem else iter(())
         self._offers: dict[Problem, list[Entry]] = {}
@@ -173,4 +175,4 @@ class Search:
             return "it uses a transform, and direct_only is on"
         if limit is not None and entry.workspace_bytes > limit:
             return f"its workspace of {entry.workspace_bytes} bytes is over the limit of {limit}"
-        return None
+        return self.excluded.get(entry.name)

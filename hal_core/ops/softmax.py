@@ -21,7 +21,7 @@ def softmax(
     x: Operand, axis: int = -1, *, out: Operand | None = None, stream: Stream | None = None
 ) -> Tensor:
     """Return softmax along an axis. A row with NaN or +inf, or of only -inf, becomes NaN."""
-    return _SOFTMAX.run((x, None), (axis, False), out, stream)
+    return _SOFTMAX.run((x, None), (axis,), out, stream)
 
 
 def log_softmax(
@@ -44,7 +44,7 @@ def softmax_backward(
     return _BACKWARD.run((y, dy), (axis, log), out, stream)
 
 
-def _describe(call: Call, x: Layout, dy: Layout | None, axis: Any, log: Any) -> Task:
+def _describe(call: Call, x: Layout, dy: Layout | None, axis: Any, log: Any = False) -> Task:
     dtype = checks.common_float(call, **({"x": x} if dy is None else {"y": x, "dy": dy}))
     shape, ndim = x.spec.shape, x.spec.ndim
     axis, log = as_integer(axis, f"{call.name}: the axis"), as_flag(log, f"{call.name}: log")

@@ -124,7 +124,9 @@ class _Trial:
         tolerance = reference.TOLERANCE[spec.dtype.name]
         if contender.entry.reduced_precision:
             tolerance = max(tolerance, reference.REDUCED_PRECISION_TOLERANCE)
-        if not error <= tolerance:
+        # Results as small as a long softmax's have few bits in half precision.
+        smallest = float(np.ones(1, f"u{spec.dtype.itemsize}").view(spec.dtype)[0])  # Subnormal.
+        if not error <= tolerance + smallest / (float(np.abs(expected).max()) or 1.0):
             raise UnsupportedError(f"its result is wrong (relative error {error:.3g})")
 
     def close(self) -> None:

@@ -95,7 +95,14 @@ class MemoryPool:
     def allocate(self, size: int, lane: Lane | None, *, exact: bool = False) -> Allocation:
         """Lend a block for work on `lane`, or an idle one. `exact` forbids a larger or busy one."""
         with ORDER:
-            if self._returned:
+            returned = self._returned
+            if returned:
+                # In a loop the block just dropped fits, and it is still counted as in use.
+                block = returned.pop()
+                if block.size == size and not block.exported and block.is_ready_for(lane):
+                    block.forgiven = block.writer
+                    return Allocation(block, returned)
+                returned.append(block)
                 self.collect()
             blocks = self._bins.get(size)
             if blocks and blocks[-1].is_ready_for(lane):

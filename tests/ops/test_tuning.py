@@ -220,3 +220,27 @@ def test_tuning_inside_a_capture_is_right_in_every_direction(dev):
         (dw, reference.conv_backward_weights(x, dy, w.shape, **geometry)),
     ]:
         assert reference.relative_error(tensor.numpy(), expected) < 1e-4
+
+
+@pytest.mark.filterwarnings("error")
+def test_results_too_small_for_their_type_are_not_taken_for_wrong(add_plugin, entry, sim):
+    add_plugin("p", hal_softmax_entries=lambda problem: [entry(problem, "e")])
+    with hal.options(tune=True):
+        plan = hal.plan(hal.softmax, sim.zeros(131072, "float16"))
+    assert "fastest" in plan.reason and not any(c.excluded for c in plan.candidates)
+
+
+def test_a_wrong_entry_is_not_used_even_if_no_other_is_right(
+    add_plugin, entry, operands, only_plugin_convolves
+):
+    def entries(problem):
+        return [entry(problem, name, error=1.0) for name in "ab"] if problem.x.ndim == 3 else []
+
+    add_plugin("p", hal_conv_entries=entries)
+    x, w = operands
+    with (
+        hal.options(tune=True),
+        pytest.warns(hal.HalWarning),
+        pytest.raises(hal.UnsupportedError, match="wrong"),
+    ):
+        hal.conv(x[..., ::-1], w)
