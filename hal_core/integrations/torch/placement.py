@@ -1,0 +1,119 @@
+"""Torch's devices, streams and memory as hal's."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+import hal_core as hal
+
+_DTYPES = {
+    torch.float16: np.dtype(np.float16),
+    torch.bfloat16: np.dtype(hal.bfloat16),
+    torch.float32: np.dtype(np.float32),
+    torch.float64: np.dtype(np.float64),
+}
+
+
+def torch_device(device: hal.Device | str | int = "auto") -> torch.device:
+    """Return torch's name for a device, such as one from a lease."""
+    device = hal.device(device)
+    kind = _torch_names().get(device.info.backend)
+    if kind is None:
+        raise hal.UnsupportedError(
+            f"PyTorch has no name for {device}. It can use the devices of: "
+            f"{', '.join(_torch_names()) or 'no installed plugin'}."
+        )
+    module = getattr(torch, kind, None)
+    if module is None or not module.is_available():
+        raise hal.UnsupportedError(
+            f"PyTorch {torch.__version__} cannot use {device}. Install a build with {kind} "
+            "support, or import the vendor's extension first."
+        )
+    return (
+        torch.device(kind, device.info.index) if device.info.is_accelerator else torch.device(kind)
+    )
+
+
+def current_stream(tensor: torch.Tensor) -> hal.Stream:
+    """Return the stream on which torch would now work on this tensor, as a stream of hal's."""
+    if not isinstance(tensor, torch.Tensor):
+        raise hal.ArgumentError(f"current_stream: {tensor!r} is not a torch tensor.")
+    device = _hal_device(tensor.device)
+    if not device.info.is_accelerator:
+        return device.default_stream
+    return device.borrow_stream(
+        torch.get_device_module(tensor.device).current_stream(tensor.device)
+    )
+
+
+def launch(
+    operation: Callable[..., hal.Tensor], out: torch.Tensor, *args: Any, **kwargs: Any
+) -> torch.Tensor:
+    """Queue an operation of hal on torch's tensors, as one of torch's own kernels is queued."""
+    args = tuple(map(_shared, args))
+    kwargs = {name: _shared(value) for name, value in kwargs.items()}
+    stream = _launch_stream(out.device)
+    if torch.are_deterministic_algorithms_enabled():
+        with hal.options(deterministic=True):
+            operation(*args, **kwargs, out=_shared(out), stream=stream)
+    else:
+        operation(*args, **kwargs, out=_shared(out), stream=stream)
+    return out
+
+
+def _shared(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    dtype = _DTYPES.get(value.dtype)
+    if dtype is None:
+        raise hal.ArgumentError(
+            f"A tensor is {value.dtype}, but must be float16, bfloat16, float32 or float64. "
+            "Convert it with `tensor.float()`."
+        )
+    strides = tuple(stride * dtype.itemsize for stride in value.stride())
+    # No owner: torch reuses memory in its stream's order, and a reference would only delay that.
+    return _hal_device(value.device).wrap(
+        value.data_ptr(), tuple(value.shape), dtype, strides=strides
+    )
+
+
+def _launch_stream(place: torch.device) -> hal.Stream:
+    device = _hal_device(place)
+    if not device.info.is_accelerator:
+        return device.default_stream
+    module = torch.get_device_module(place)
+    if getattr(module, "is_current_stream_capturing", bool)():
+        raise hal.CaptureError(
+            "hal's operators cannot be part of a graph that PyTorch captures. Run them outside "
+            "it, or capture hal's own operations with `stream.capture()`."
+        )
+    return _borrowed(device, module.current_stream(place))
+
+
+@functools.lru_cache(maxsize=64)
+def _borrowed(device: hal.Device, stream: object) -> hal.Stream:
+    return device.borrow_stream(stream)
+
+
+@functools.cache
+def _hal_device(place: torch.device) -> hal.Device:
+    for backend, kind in _torch_names().items():
+        if kind == place.type:
+            return hal.device(f"{backend}:{place.index or 0}")
+    raise hal.DeviceNotFoundError(
+        f"The tensor is on {place}, which no installed plugin provides. Install one, or move the "
+        "tensor. `hal doctor` shows the plugins."
+    )
+
+
+def _torch_names() -> dict[str, str]:
+    return {
+        backend.name: backend.info.aliases["torch"]
+        for backend in hal.backends()
+        if backend.info is not None and "torch" in backend.info.aliases
+    }
