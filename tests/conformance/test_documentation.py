@@ -1,6 +1,7 @@
 import dataclasses
 import importlib.util
 import inspect
+import os
 import re
 import subprocess
 import sys
@@ -30,8 +31,8 @@ def program(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if program(p)], ids=lambda page: page.name)
 def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path):
     code = program(page)
-    for extra in set(re.findall(r"^(?:import|from) (torch|onnx|ray)\b", code, re.MULTILINE)):
-        if importlib.util.find_spec(extra) is None:
+    for extra in re.findall(r"^(?:import|from) .*?\b(torch|onnx|ray)\b", code, re.MULTILINE):
+        if importlib.util.find_spec(extra) is None and os.environ.get("HAL_REQUIRE_EXTRAS") != "1":
             pytest.skip(f"{page.name} needs the {extra} extra")
     script = tmp_path / f"{page.stem.replace('-', '_')}_md.py"
     script.write_text(code)
