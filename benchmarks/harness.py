@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
 import fnmatch
 import functools
 import importlib.metadata
@@ -15,7 +14,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import hal_core as hal
@@ -259,27 +258,24 @@ def main(parser: argparse.ArgumentParser, make_rows: Callable[[Bench], Rows]) ->
         print("\n".join(bench.chosen(rows)))
         return 0
     show = functools.partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
-    hardware = bench.hardware()
-    show(", ".join(f"{name}: {value}" for name, value in hardware.items()))
-    if args.smoke:
-        show("A smoke run: its timings mean nothing.")
+    show(bench.device.info.name + ("; a smoke run, whose timings mean nothing" * args.smoke))
     show(_line("row", "ours", "peer", "ratio", "target", "", "error", "the peer"))
     results, failed = [], []
     for name in bench.chosen(rows):
         try:
             with hal.options(tune=not args.no_tune):
                 for row in rows[name]():
-                    results.append(row)
-                    show(_format(row))
+                    results.append(replace(row, at_least=None, at_most=None) if args.smoke else row)
+                    show(_format(results[-1]))
         except Exception:  # the other rows are still worth having
             traceback.print_exc()
             failed.append(name)
+    hardware = bench.hardware()  # last, so that PyTorch has loaded its own CUDA libraries by now
+    show(", ".join(f"{name}: {value}" for name, value in hardware.items()))
     if failed:
         show(f"Failed to run: {', '.join(failed)}")
     if args.json:
-        listed = [
-            {**dataclasses.asdict(r), "ratio": r.ratio, "verdict": r.verdict} for r in results
-        ]
+        listed = [{**asdict(r), "ratio": r.ratio, "verdict": r.verdict} for r in results]
         report = {"version": 1, "hardware": hardware, "smoke": args.smoke, "tune": not args.no_tune}
         print(json.dumps({**report, "rows": listed, "failed": failed}, indent=1))
     return int(bool(failed) or not all(row.right for row in results))

@@ -104,46 +104,37 @@ def hal_network(network: str, weights: Weights, images: Any, stream: Any, dtype:
 
 
 def torch_network(network: str, weights: Weights, device: str, dtype: str) -> Any:
-    """Return a channels-last module whose forward pass is straight-line code."""
+    """Return a channels-last module."""
     import torch
     from torch.nn import functional
 
     layers = ARCHITECTURES[network]()
 
-    def load(module: torch.nn.Module, name: str) -> torch.nn.Module:
-        for attribute, key in (("weight", f"{name}.w"), ("bias", f"{name}.b")):
-            values = torch.from_numpy(weights[key])
-            setattr(module, attribute, torch.nn.Parameter(values, requires_grad=False))
-        return module
-
     class Network(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.convs = torch.nn.ModuleList()
-            for layer in layers:
-                shape = layer.shape
-                sizes = shape.x_shape[1], shape.y_shape[1], shape.w_shape[2:]
-                geometry = shape.stride, shape.padding[0], shape.dilation, shape.groups
-                self.convs.append(
-                    load(torch.nn.Conv2d(*sizes, *geometry, device="meta"), layer.name)
-                )
-            self.classifier = None
-            if "classifier.w" in weights:
-                linear = torch.nn.Linear(layers[-1].shape.y_shape[1], CLASSES, device="meta")
-                self.classifier = load(linear, "classifier")
+            for name, values in weights.items():
+                parameter = torch.nn.Parameter(torch.from_numpy(values), requires_grad=False)
+                self.register_parameter(name.replace(".", "_"), parameter)
+
+        def weight_and_bias(self, name: str) -> list[Any]:
+            return [getattr(self, f"{name}.{part}".replace(".", "_")) for part in "wb"]
 
         def step(self, layer: Layer, x: Any, residual: Any) -> Any:
-            y = self.convs[layers.index(layer)](x)
+            shape = layer.shape
+            geometry = shape.stride, shape.padding[0], shape.dilation, shape.groups
+            y = functional.conv2d(x, *self.weight_and_bias(layer.name), *geometry)
             y = y if residual is None else y + residual
             y = getattr(functional, layer.activation)(y, inplace=True) if layer.activation else y
             return functional.max_pool2d(y, layer.pool[0], 2, layer.pool[1]) if layer.pool else y
 
         def forward(self, images: Any) -> Any:
             y = walk(layers, images, self.step)
-            return y if self.classifier is None else self.classifier(y.mean((2, 3)))
+            if "classifier.w" not in weights:
+                return y
+            return functional.linear(y.mean((2, 3)), *self.weight_and_bias("classifier"))
 
-    module = Network().to(device, getattr(torch, dtype), memory_format=torch.channels_last)
-    return torch.fx.symbolic_trace(module).eval()
+    return Network().to(device, getattr(torch, dtype), memory_format=torch.channels_last).eval()
 
 
 def onnx_network(network: str, weights: Weights, batch: int) -> bytes:

@@ -42,11 +42,13 @@ def prepare_peer(bench: Bench, network: str, batch: int) -> Contender:
     from torch._inductor import config
 
     config.freezing = True
-    torch._dynamo.mark_static_address(x)  # or each replay would copy the images first
-    compiled = torch.compile(module, mode="reduce-overhead", dynamic=False)
-    for _ in range(3):  # it compiles, then records, then replays
-        result = compiled(x).cpu().numpy()
-    return Contender(lambda: compiled(x), result)
+    module = torch.fx.symbolic_trace(module)  # straight-line code, so that no graph break can occur
+    compiled = torch.compile(module, mode="reduce-overhead", dynamic=False, fullgraph=True)
+    # It compiles, records and replays. On other data, so that the check would fail if freezing
+    # took the images for constants, as it does with an input that is marked as static.
+    for _ in range(3):
+        compiled(x / 4).cpu()
+    return Contender(lambda: compiled(x), compiled(x).cpu().numpy())
 
 
 def prepare_ours(bench: Bench, network: str, batch: int) -> Contender:
@@ -93,9 +95,9 @@ def in_own_process(
     """Set both sides up while the other rows do, which is slow host work; then time them alone."""
     try:
         bench = Bench(args)
+        peer = prepare_peer(bench, network, batch)
         with hal.options(tune=not args.no_tune):
             ours = prepare_ours(bench, network, batch)
-        peer = prepare_peer(bench, network, batch)
     finally:
         prepared.wait()
     with turn:

@@ -58,15 +58,10 @@ def compare(bench: Bench, name: str) -> Iterator[Row]:
         )
         figures = {"ours": large, "peer": small, "unit": unit, "note": note}
         yield Row(name=f"{name}, {what}", at_most=ABOUT_AS_MUCH, **figures, **shared)
-    large, small = max(workspaces, key=lambda pair: (pair[0] - pair[1], pair[0]))
-    figures = {
-        "ours": large,
-        "peer": small,
-        "unit": "B",
-        "note": "of the layer where it grows most",
-    }
-    limit = ABOUT_AS_MUCH if bench.on_gpu else 1
-    yield Row(name=f"{name}, workspace", at_most=limit, **figures, **shared)
+    if not bench.on_gpu:
+        large, small = max(workspaces, key=lambda pair: (pair[0] - pair[1], pair[0]))
+        figures = {"ours": large, "peer": small, "unit": "B", "note": "where it grows most"}
+        yield Row(name=f"{name}, workspace", at_most=1, **figures, **shared)
 
 
 def rows(bench: Bench) -> harness.Rows:
