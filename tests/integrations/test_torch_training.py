@@ -177,6 +177,18 @@ def test_a_capture_by_torch_is_refused_before_it_is_harmed():
     assert x.tolist() == [1] * 4
 
 
+@pytest.mark.gpu
+def test_the_compiler_keeps_the_operators_out_of_the_graphs_that_it_captures():
+    def forward(x):
+        return hal_torch.softmax(x.sin(), 1).cos()
+
+    options = {"triton.cudagraphs": True, "compile_threads": 1}
+    compiled = torch.compile(forward, fullgraph=True, options=options)
+    for _ in range(4):  # It warms up, records, and then replays.
+        x = torch.randn(4, 8, device="cuda")
+        torch.testing.assert_close(compiled(x), x.sin().softmax(1).cos())
+
+
 MODULES = {
     "1-D same": (lambda: nn.Conv1d(2, 4, 4, padding="same", dilation=3), (2, 2, 9)),
     "reflected": (lambda: nn.Conv2d(2, 4, 3, padding=(1, 2), padding_mode="reflect"), (2, 2, 5, 5)),
