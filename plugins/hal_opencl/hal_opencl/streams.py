@@ -99,11 +99,11 @@ class OpenCLStream(NativeStream):
             )
         )
 
-    def launch(self, kernel: cl.Kernel, grid: tuple[int, ...], block: tuple[int, ...]) -> None:
+    def launch(self, kernel: cl.Kernel, grid: tuple[int, ...], block: tuple[int, ...]) -> cl.Event:
         """Queue a kernel with the arguments that it has now. `grid` counts groups."""
-        self._commands.append(
-            cl.enqueue_nd_range_kernel(self.queue, kernel, grid, block, g_times_l=True)
-        )
+        command = cl.enqueue_nd_range_kernel(self.queue, kernel, grid, block, g_times_l=True)
+        self._commands.append(command)
+        return command
 
     @translated
     def record(self, timing: bool) -> OpenCLEvent:

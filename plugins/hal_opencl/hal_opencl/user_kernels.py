@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ import pyopencl as cl
 from hal_core.contract import ArgumentError, Buffer, LaunchConfig, NativeKernel, NativeStream
 from hal_opencl.context import OpenCLContext
 from hal_opencl.errors import translated
+from hal_opencl.launcher import Launcher
 from hal_opencl.streams import OpenCLStream
 
 _SCALARS: dict[str, Any] = {
@@ -44,8 +44,8 @@ class UserKernel(NativeKernel):
     @translated
     def __init__(self, context: OpenCLContext, code: object, name: str) -> None:
         self._context, self._name = context, name
-        self._kernel = kernel = _compile(context, code, name)
-        self._lock = threading.Lock()  # Arguments are state of the kernel object.
+        kernel = _compile(context, code, name)
+        self._launcher = Launcher(context, kernel)
         self._parameters = [_parameter(kernel, index) for index in range(kernel.num_args)]
         ask, about, device = kernel.get_work_group_info, cl.kernel_work_group_info, context.device
         self.most_workers: int = ask(about.WORK_GROUP_SIZE, device)
@@ -79,10 +79,7 @@ class UserKernel(NativeKernel):
     def launch(self, stream: NativeStream, config: LaunchConfig, args: Sequence[Any]) -> None:
         assert isinstance(stream, OpenCLStream)
         values = [_pointer(v) if isinstance(v, Buffer) else v for v in self._values(args)]
-        with self._lock:
-            for index, value in enumerate(values):
-                self._kernel.set_arg(index, value)
-            stream.launch(self._kernel, tuple(config.grid), tuple(config.block))
+        self._launcher(stream, tuple(config.grid), tuple(config.block), values)
 
     def _values(self, args: Sequence[Any]) -> list[Any]:
         if len(args) != len(self._parameters):

@@ -105,12 +105,13 @@ def test_a_child_forked_after_opencl_started_cannot_open_a_device(opencl, python
     assert "spawn" in python(code)
 
 
-def test_a_program_ends_cleanly_while_a_kernel_is_compiled_or_runs(opencl, python, tmp_path):
+def test_exit_waits_for_pocls_compiler_but_not_for_a_running_kernel(opencl, python, tmp_path):
+    if opencl.info.is_accelerator or opencl.info.extra["platform"] != "Portable Computing Language":
+        pytest.skip("needs PoCL's CPU device")
     code = """
         device = hal.device("opencl")
-        spin = "kernel void f(volatile global int *x) { for (int i = 0; i < 1 << 30; i++) x[0]++; }"
-        device.kernel(spin, "f")(device.zeros(1, "int32"), items=1)
+        endless = device.kernel("kernel void f(volatile global int *x) { while (!*x); }", "f")
+        endless(device.zeros(1, "int32"), items=1)
     """
-    if opencl.info.is_accelerator:
-        pytest.skip("a long kernel could trip a display's watchdog")
-    assert python(code, POCL_CACHE_DIR=str(tmp_path)) == ""
+    python(code, POCL_CACHE_DIR=str(tmp_path), POCL_KERNEL_CACHE="1")
+    assert list(tmp_path.rglob("f.so"))

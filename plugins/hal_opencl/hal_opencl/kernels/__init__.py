@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import re
 import struct
-import threading
 from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import Any
@@ -28,6 +27,7 @@ from hal_core.contract import (
 from hal_opencl.context import OpenCLContext
 from hal_opencl.devices import GROUP_SIZE
 from hal_opencl.errors import translated
+from hal_opencl.launcher import SMALL_GRID, Launcher
 from hal_opencl.streams import OpenCLStream
 
 TYPES = (
@@ -35,9 +35,6 @@ TYPES = (
     *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
 )
 _ACTIVATIONS = (None, *Activation)
-# Groups are laid over two axes that stay below this. Past it, NVIDIA refuses the launch, and PoCL
-# compiles the kernel again.
-_WIDEST_GRID = 65534
 _LONG = struct.Struct("q")
 
 
@@ -76,11 +73,9 @@ class Kernel:
         except cl.RuntimeError as error:
             message = f"{context.info} cannot build the kernel {name}: {error}"
             raise BackendError(message, call=error.routine, code=error.code) from None
-        self._kernel = cl.Kernel(program, name)
-        self._lock = threading.Lock()  # Arguments are state of the kernel object.
-        most = self._kernel.get_work_group_info(
-            cl.kernel_work_group_info.WORK_GROUP_SIZE, context.device
-        )
+        kernel = cl.Kernel(program, name)
+        self._launcher = Launcher(context, kernel)
+        most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, context.device)
         if most < GROUP_SIZE:
             raise UnsupportedError(
                 f"{context.info} runs {name} in groups of {most}, but it needs {GROUP_SIZE}."
@@ -88,11 +83,11 @@ class Kernel:
 
     def bind(self, groups: int, *constants: bytes) -> Run:
         """Return a `run` that launches `groups` groups or a few more, with these last arguments."""
-        layers = ceil_div(groups, _WIDEST_GRID)
-        if layers > _WIDEST_GRID:
+        # Over two short axes: every driver takes that, and PoCL compiles one variant.
+        layers = ceil_div(groups, SMALL_GRID)
+        if layers > SMALL_GRID:
             raise UnsupportedError(f"{groups} groups are too many for one OpenCL launch.")
         grid, block = (1, ceil_div(groups, layers), layers), (GROUP_SIZE, 1, 1)
-        kernel, lock = self._kernel, self._lock
 
         @translated
         def run(stream: OpenCLStream, buffers: Sequence[Buffer | None], workspace: object) -> None:
@@ -100,11 +95,7 @@ class Kernel:
             for buffer in buffers:
                 memory, offset = (None, 0) if buffer is None else (buffer.handle, buffer.offset)
                 arguments += memory, _LONG.pack(offset)
-            arguments += constants
-            with lock:
-                for index, argument in enumerate(arguments):
-                    kernel.set_arg(index, argument)
-                stream.launch(kernel, grid, block)
+            self._launcher(stream, grid, block, [*arguments, *constants])
 
         return run
 
