@@ -78,6 +78,15 @@ def test_log_softmax_keeps_the_top_classs_tiny_log_probability(gpu, shape):
         np.testing.assert_allclose(top, -(shape[1] - 1) * np.exp(-30), rtol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, hal.bfloat16], ids=["float16", "bfloat16"])
+@pytest.mark.parametrize(("activation", "cap"), [("relu", np.inf), ("relu6", 6)])
+def test_rectifying_while_rounding_keeps_special_values(gpu, dtype, activation, cap):
+    values = np.array([np.nan, -np.inf, np.inf, -1, 0.5, 6, 6.5, 1000], np.float32)
+    x, w = gpu.zeros((1, 4, 4, 8), dtype), gpu.zeros((8, 1, 1, 8), dtype)
+    y = hal.conv(x, w, gpu.tensor(values), layout="channels_last", activation=activation)
+    np.testing.assert_array_equal(y.numpy()[0, 3, 3].astype(np.float32), values.clip(0, cap))
+
+
 def test_any_convolution_runs_without_workspace(gpu):
     x, w = normal(2, 6, 9, 22)[..., ::2], normal(4, 3, 3, 2)
     geometry = {"stride": (2, 1), "padding": ((0, 3), (2, 1)), "dilation": (1, 2), "groups": 2}

@@ -60,7 +60,7 @@ def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
     small = ceil_div(pixels, 64) * ceil_div(filters, 32) <= 2 * context.multiprocessors
     tilings = (_small_tilings if small else _large_tilings)(context, problem)
     # cuDNN's fused kernels are ahead where the arithmetic, and not memory or latency, is the limit.
-    ahead = context.capability == (9, 0) and (small or depth < 1024)
+    ahead = context.capability == (9, 0) and (small or depth < 768)
     rank = FIRST_CHOICE + 10 if ahead else UNFUSED + 1
     for tiling in dict.fromkeys(tilings):
         kernel = tiled_kernel(problem, tiling._replace(warp_groups=context.capability == (9, 0)))
@@ -92,10 +92,12 @@ def tiled_kernel(problem: ConvProblem, tiling: Tiling) -> Kernel:
     column_tiles = ceil_div(filters, tiling.columns)
     warps = tiling.threads // 32
     narrow = tiling.warp_groups or tiling.columns % 64 or tiling.rows >= 32 * warps
-    # Asking for as many resident blocks as the sums and the epilogue's operands leave room for
+    # Asking for as many resident blocks as the sums and the residual leave room for
     # keeps the compiler from spending registers that would halve their number.
     sums = tiling.rows * tiling.columns // tiling.threads
-    registers = sums + (sums // 2 if problem.residual else 0) + tiling.columns // 8 + 40
+    registers = (
+        sums + (sums // 2 if problem.residual else 0) + (32 if is_pointwise(problem) else 56)
+    )
     resident = min(
         _REGISTERS // (registers * tiling.threads), _SHARED_BYTES // (ring_bytes + inbox_bytes)
     )
@@ -135,16 +137,15 @@ def _small_tilings(context: CudaContext, problem: ConvProblem) -> list[Tiling]:
     """With too few outputs to fill the GPU, a long depth is split."""
     pixels, filters, depth = _product_shape(problem)
     units, slices = context.multiprocessors, ceil_div(depth, _SLICE)
-    tiles = ceil_div(pixels, 64) * ceil_div(filters, 32)
-    splits = [
-        n for n in (8, 4, 2) if context.has_clusters and slices >= 6 and tiles * n <= 2 * units
-    ]
-    split = [Tiling(64, 32, 128, 6, n) for n in splits[:2]]
-    whole = [Tiling(64, 32, 128, 4)]
-    if filters > 32:
-        split += [Tiling(64, 64, 128, 6, min(2 * n, 8)) for n in splits[:1]]
-        whole.insert(0 if tiles > units else 1, Tiling(64, 64, 128, 4))
-    return split + whole if slices >= 16 or tiles <= units // 4 else whole + split
+    widths = [32, 64] if filters > 32 else [32]
+    tiles = {width: ceil_div(pixels, 64) * ceil_div(filters, width) for width in widths}
+    whole = [Tiling(64, width, 128, 4) for width in widths[:: -1 if tiles[32] > units else 1]]
+    split = []
+    if context.has_clusters and slices >= 6:
+        for width in widths[:: -1 if tiles[32] > units * 0.6 and slices >= 32 else 1]:
+            counts = [count for count in (8, 4, 2) if tiles[width] * count <= 2 * units]
+            split += [Tiling(64, width, 128, 6, count) for count in counts[:2]]
+    return split + whole if slices >= 16 or tiles[32] <= units // 4 else whole + split
 
 
 def _large_tilings(context: CudaContext, problem: ConvProblem) -> list[Tiling]:
@@ -159,6 +160,10 @@ def _large_tilings(context: CudaContext, problem: ConvProblem) -> list[Tiling]:
     }
     if pixels * filters >= 128 * 128 * 2.5 * units and depth >= 256 and problem.residual is None:
         by_width[128].reverse()
+    if ceil_div(pixels, 128) * ceil_div(filters, 96) < 2 * units:
+        by_width[96].reverse()
+    if pixels >= 256 * 16 * units:
+        by_width[32].reverse()
     # Each further column tile reads x again, which costs about as much as 32 wasted columns.
     widths = sorted(by_width, key=lambda width: ceil_div(filters, width) * (width + 32))
     found = [tiling for width in widths[:3] if width < filters + 64 for tiling in by_width[width]]

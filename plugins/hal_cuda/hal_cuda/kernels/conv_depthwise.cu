@@ -29,10 +29,6 @@ conv_depthwise(const T* x, const T* w, const BIAS* bias, const T* residual, T* y
   const Index first_column = sizes.column_tiles.split(image) * COLUMNS;
   const Index first_row = sizes.row_tiles.split(image) * ROWS;
   if constexpr (!CHANNELS_LAST) channel = sizes.vectors.split(image);
-  auto offset = [&](const int64 (&strides)[4], Index row, Index column) {
-    return image * (Index)strides[0] + channel * (Index)strides[1] + row * (Index)strides[2] +
-           column * (Index)strides[3];
-  };
   const Index top = first_row * STRIDE_H - (Index)sizes.top;
   const Index left = first_column * STRIDE_W - (Index)sizes.left;
   await_predecessor();
@@ -43,10 +39,21 @@ conv_depthwise(const T* x, const T* w, const BIAS* bias, const T* residual, T* y
   for (int tap = 0; tap < TAPS_H * TAPS_W; tap++) {
     weights[tap / TAPS_W][tap % TAPS_W].load(w + tap * channels + channel);
   }
-  Packed<BIAS, VECTOR> biases;
-  if constexpr (HAS_BIAS) biases.load(bias + channel);
+  Sum sums[ROWS][COLUMNS][VECTOR];
+#pragma unroll
+  for (int i = 0; i < ROWS * COLUMNS; i++) start(sums[i / COLUMNS][i % COLUMNS], bias + channel);
 
-  Sum sums[ROWS][COLUMNS][VECTOR] = {};
+  // Steps within the tile are the same for all threads, so they are kept apart from its corner.
+  auto step = [](const int64 (&strides)[4], Index rows, Index columns) {
+    return rows * (Index)strides[2] + columns * (Index)strides[3];
+  };
+  auto corner = [&](const int64 (&strides)[4], Index row, Index column) {
+    return image * (Index)strides[0] + channel * (Index)strides[1] + step(strides, row, column);
+  };
+  x += corner(sizes.x, top, left);
+  residual += corner(sizes.residual, first_row, first_column);
+  y += corner(sizes.y, first_row, first_column);
+
 #pragma unroll
   for (int down = 0; down < SPAN_H; down++) {
     Packed<T, VECTOR> inputs[SPAN_W];
@@ -54,7 +61,7 @@ conv_depthwise(const T* x, const T* w, const BIAS* bias, const T* residual, T* y
     for (int along = 0; along < SPAN_W; along++) {
       inputs[along].clear();
       if (within(top + down, sizes.x_height) && within(left + along, x_width)) {
-        inputs[along].load(x + offset(sizes.x, top + down, left + along));
+        inputs[along].load(x + step(sizes.x, down, along));
       }
     }
 #pragma unroll
@@ -81,9 +88,8 @@ conv_depthwise(const T* x, const T* w, const BIAS* bias, const T* residual, T* y
     for (int column = 0; column < COLUMNS; column++) {
       const Index down = first_row + row, along = first_column + column;
       if (down >= (Index)sizes.y_height || along >= (Index)sizes.y_width) continue;
-      Packed<T, VECTOR> residuals;
-      if constexpr (HAS_RESIDUAL) residuals.load(residual + offset(sizes.residual, down, along));
-      finish(y + offset(sizes.y, down, along), sums[row][column], biases, residuals);
+      finish(y + step(sizes.y, row, column), sums[row][column],
+             residual + step(sizes.residual, row, column));
     }
   }
 }

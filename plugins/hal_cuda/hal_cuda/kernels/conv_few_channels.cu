@@ -20,6 +20,8 @@ constexpr int TAPS = TAPS_H * TAPS_W, STEPS = (TAPS + 3) / 4, TILE_ROWS = THREAD
 constexpr int PATCH_H = (TILE_ROWS - 1) * STRIDE_H + (TAPS_H - 1) * DILATION_H + 1;
 constexpr int PATCH_W = 15 * STRIDE_W + (TAPS_W - 1) * DILATION_W + 1;
 
+constexpr int RESIDENT = ROWS * GROUPS > 2 ? 4 : 6;
+
 // Lays the weights out as Weights[group][step][pair of tiles][lane]. A block packs one group.
 extern "C" __global__ void __launch_bounds__(THREADS) pack(const T* w, T* packed, Sizes sizes) {
   await_predecessor();
@@ -63,7 +65,7 @@ __device__ inline void load_patch(Pixel* patch, const T* x, Index top, Index lef
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 conv_few_channels(const T* x, const T* w, const BIAS* bias, const T* residual, T* y, Sizes sizes) {
   __shared__ Pixel patch[PATCH_H * PATCH_W];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -74,9 +76,14 @@ conv_few_channels(const T* x, const T* w, const BIAS* bias, const T* residual, T
   await_predecessor();
   load_patch(patch, x + image * (Index)sizes.x[0], first_row * STRIDE_H - (Index)sizes.top,
              first_column * STRIDE_W - (Index)sizes.left, sizes);
+  float sums[ROWS][GROUPS * 4][4];
+#pragma unroll
+  for (int group = 0; group < GROUPS; group++) {
+    const Index filter = (first_group + group) * 32 + lane % 4 * 8;
+    start_group(sums, group, bias + filter, filter < (Index)sizes.filters);
+  }
   __syncthreads();
 
-  float sums[ROWS][GROUPS * 4][4] = {};
   const Pixel* corner = patch + warp * ROWS * STRIDE_H * PATCH_W + lane / 4 * STRIDE_W;
   w += first_group * (STEPS * 512) + lane * 8;
 #pragma unroll
@@ -109,19 +116,15 @@ conv_few_channels(const T* x, const T* w, const BIAS* bias, const T* residual, T
   for (int group = 0; group < GROUPS; group++) {
     const Index filter = (first_group + group) * 32 + lane % 4 * 8;
     if (filter >= (Index)sizes.filters) break;
-    Packed<BIAS, 8> biases;
-    if constexpr (HAS_BIAS) biases.load(bias + filter);
 #pragma unroll
     for (int i = 0; i < ROWS * 2; i++) {
       const Index row = first_row + warp * ROWS + i / 2, column = first_column + i % 2 * 8 + lane / 4;
       if (row >= (Index)sizes.y_height || column >= (Index)sizes.y_width) continue;
       const Index pixel = (image * (Index)sizes.y_height + row) * (Index)sizes.y_width + column;
       const Index place = pixel * (Index)sizes.filters + filter;
-      Packed<T, 8> residuals;
-      if constexpr (HAS_RESIDUAL) residuals.load(residual + place);
       float values[8];
       gather(values, sums[i / 2], group, i % 2);
-      finish(y + place, values, biases, residuals);
+      finish(y + place, values, residual + place);
     }
   }
 }

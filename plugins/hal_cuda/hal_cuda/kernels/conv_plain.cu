@@ -76,7 +76,8 @@ forward(const T* x, const T* w, const BIAS* bias, const T* residual, T* y, Sizes
   const Point output(image, sizes.y_shape);
   const Index filter = sizes.filters.split(image), channels = sizes.group_channels.value;
   const Index first_channel = sizes.group_filters.quotient(filter) * channels;
-  Sum sums[1] = {};
+  Sum sums[1];
+  start(sums, bias + filter);
   for (Index count = 0; count < volume(sizes.w_shape); count++) {
     Index number = count;
     Point tap(number, sizes.w_shape), input;
@@ -84,7 +85,7 @@ forward(const T* x, const T* w, const BIAS* bias, const T* residual, T* y, Sizes
     sums[0] += dot(x + input.offset(image, first_channel, sizes.x), sizes.x[1],
                    w + sizes.w_start + tap.offset(filter, 0, sizes.w), sizes.w[1], channels);
   }
-  finish(y + output.offset(image, filter, sizes.y), sums, bias + filter,
+  finish(y + output.offset(image, filter, sizes.y), sums,
          residual + output.offset(image, filter, sizes.residual));
 }
 

@@ -149,7 +149,7 @@ conv_tiled(const T* x, const T* w, const BIAS* bias, const T* residual, T* y, Si
     commit_copies();
   }
 
-  // The epilogue's operands are asked for now, so that they arrive during the products.
+  // The residual is asked for now, so that it arrives during the products.
   const Index own_pixel = row_tile * ROWS + warp % WARPS_DOWN * 16 + lane / 4;
   const Index own_filter = first_filter + warp / WARPS_DOWN * TILES * 8 + lane % 4 * 8;
   auto owner = [&](int piece) { return (piece * WARPS + warp) % SPLIT; };
@@ -160,19 +160,18 @@ conv_tiled(const T* x, const T* w, const BIAS* bias, const T* residual, T* y, Si
     place = pixel * (Index)sizes.filters + filter;
     return owner(piece) == rank && pixel < (Index)sizes.pixels && filter < (Index)sizes.filters;
   };
-  Packed<BIAS, 8> biases[GROUPS];
   Packed<T, 8> residuals[PIECES];
-#pragma unroll
-  for (int group = 0; group < GROUPS; group++) {
-    const Index filter = own_filter + group * 32;
-    if (HAS_BIAS && filter < (Index)sizes.filters) biases[group].load(bias + filter);
-  }
 #pragma unroll
   for (int piece = 0; piece < PIECES; piece++) {
     if (Index place; HAS_RESIDUAL && find(piece, place)) residuals[piece].load(residual + place);
   }
+  float sums[BANDS][TILES][4];
+#pragma unroll
+  for (int group = 0; group < GROUPS; group++) {
+    const Index filter = own_filter + group * 32;
+    start_group(sums, group, bias + filter, rank == 0 && filter < (Index)sizes.filters);
+  }
 
-  float sums[BANDS][TILES][4] = {};
   int stage = 0, free_stage = STAGES - 1;
 #pragma unroll 1
   for (int slice = 0; slice < slices; slice++) {
@@ -229,6 +228,6 @@ conv_tiled(const T* x, const T* w, const BIAS* bias, const T* residual, T* y, Si
 #else
     gather(values, sums[piece / GROUPS / 2], piece % GROUPS, piece / GROUPS % 2);
 #endif
-    finish(y + place, values, biases[piece % GROUPS], residuals[piece]);
+    finish(y + place, values, residuals[piece]);
   }
 }

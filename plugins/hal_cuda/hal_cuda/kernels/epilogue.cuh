@@ -1,27 +1,45 @@
-// y = activation(sums + bias + residual), for N neighbouring channels.
+// y = activation(bias + products + residual), for N neighbouring channels.
 // Needs T, BIAS (its type), HAS_BIAS, HAS_RESIDUAL and ACTIVATION.
 
 #include "common.cuh"
 
 using Sum = SumOf<T>;
 
+// Sums start from the bias, which saves an addition and keeps it out of registers.
 template <int N>
-__device__ inline void finish(T* place, Sum (&sums)[N], const Packed<BIAS, N>& bias,
-                              const Packed<T, N>& residual) {
+__device__ inline void start(Sum (&sums)[N], const BIAS* bias, bool wanted = true) {
+  Packed<BIAS, N> biases;
+  biases.clear();
+  if (HAS_BIAS && wanted) biases.load(bias);
 #pragma unroll
-  for (int i = 0; i < N; i++) {
-    if constexpr (HAS_BIAS) sums[i] += bias.template get<Sum>(i);
-    if constexpr (HAS_RESIDUAL) sums[i] += residual.template get<Sum>(i);
-    sums[i] = activate<Activation::ACTIVATION>(sums[i]);
-  }
-  store<N>(place, sums);
+  for (int i = 0; i < N; i++) sums[i] = HAS_BIAS ? biases.template get<Sum>(i) : 0;
 }
 
 template <int N>
-__device__ inline void finish(T* place, Sum (&sums)[N], const BIAS* bias, const T* residual) {
-  Packed<BIAS, N> biases;
+__device__ inline void finish(T* place, Sum (&sums)[N], const Packed<T, N>& residual) {
+  constexpr Activation kind = Activation::ACTIVATION;
+  constexpr bool RELU6 = kind == Activation::relu6, RECTIFIES = RELU6 || kind == Activation::relu;
+  if constexpr (HAS_RESIDUAL) {
+#pragma unroll
+    for (int i = 0; i < N; i++) sums[i] += residual.template get<Sum>(i);
+  }
+  if constexpr (RECTIFIES && is_half<T> && N > 1 && __CUDA_ARCH__ >= 800) {
+    Packed<T, N> packed;
+#pragma unroll
+    for (int i = 0; i < N; i += 2) {
+      packed.bits.word[i / 2] = rectified_pair<same<T, bfloat16>, RELU6>(sums[i], sums[i + 1]);
+    }
+    packed.store(place);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; i++) sums[i] = activate<kind>(sums[i]);
+    store<N>(place, sums);
+  }
+}
+
+template <int N>
+__device__ inline void finish(T* place, Sum (&sums)[N], const T* residual) {
   Packed<T, N> residuals;
-  if constexpr (HAS_BIAS) biases.load(bias);
   if constexpr (HAS_RESIDUAL) residuals.load(residual);
-  finish(place, sums, biases, residuals);
+  finish(place, sums, residuals);
 }

@@ -18,3 +18,15 @@ __device__ inline void gather(float (&to)[8], const float (&sums)[TILES][4], int
 #pragma unroll
   for (int i = 0; i < 8; i++) to[i] = sums[group * 4 + i / 2][half * 2 + i % 2];
 }
+
+// Starts one `group` of columns from the bias of this lane's channels, if that is `wanted`.
+template <int BANDS, int TILES>
+__device__ inline void start_group(float (&sums)[BANDS][TILES][4], int group, const BIAS* bias,
+                                   bool wanted) {
+  float biases[8];
+  start(biases, bias, wanted);
+#pragma unroll
+  for (int i = 0; i < BANDS * 16; i++) {
+    sums[i / 16][group * 4 + i / 4 % 4][i % 4] = biases[i / 4 % 4 * 2 + i % 2];
+  }
+}

@@ -17,7 +17,8 @@ matmul_plain(const T* a, const T* b, const BIAS* bias, T* y, Sizes sizes) {
   const Index column = sizes.columns.split(batch), row = sizes.rows.split(batch);
   a += batch * sizes.a[0] + row * sizes.a[1];
   b += batch * sizes.b[0] + column * sizes.b[2];
-  Sum sums[1] = {};
+  Sum sums[1];
+  start(sums, bias + column);
   for (Index first = 0; first < (Index)sizes.depth; first += RUN) {
     Sum sum = 0;
     for (Index k = first; k < min((Index)sizes.depth, first + RUN); k++) {
@@ -25,5 +26,5 @@ matmul_plain(const T* a, const T* b, const BIAS* bias, T* y, Sizes sizes) {
     }
     sums[0] += sum;
   }
-  finish(y + batch * sizes.y[0] + row * sizes.y[1] + column * sizes.y[2], sums, bias + column, y);
+  finish(y + batch * sizes.y[0] + row * sizes.y[1] + column * sizes.y[2], sums, y);
 }

@@ -38,6 +38,20 @@ __device__ inline unsigned pair_to_bfloat16(float low, float high) {
 #endif
 }
 
+// Rounds a pair and applies relu, or relu6 if CAPPED, in one or two instructions. NaN stays NaN.
+template <bool BFLOAT, bool CAPPED>
+__device__ inline unsigned rectified_pair(float low, float high) {
+  unsigned bits;
+  if constexpr (BFLOAT) {
+    asm("cvt.rn.relu.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
+    if constexpr (CAPPED) asm("min.NaN.bf16x2 %0, %0, %1;" : "+r"(bits) : "r"(0x40c040c0));
+  } else {
+    asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
+    if constexpr (CAPPED) asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(bits) : "r"(0x46004600));
+  }
+  return bits;
+}
+
 __device__ inline float fast_exp(float value) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value * 1.4426950408889634f));
