@@ -36,7 +36,9 @@ STRAGGLER_SHARE = 0.3
 """The part of a tile for which the other threads wait at the end of a step."""
 REREAD_CYCLES = 0.1
 """For an element that another tile reads too."""
-VECTOR_MOVE_CYCLES = 3.0
+PACKED_REREAD_CYCLES = 0.3
+"""The same for packed weights, which in a whole network come from main memory."""
+VECTOR_MOVE_CYCLES = 2.5
 SCALAR_MOVE_CYCLES = 2.5
 TRANSPOSE_CYCLES = 0.25
 ROW_MOVE_CYCLES = 6.0
@@ -44,7 +46,7 @@ TABLE_CYCLES = 5.0
 
 # Winograd
 WINOGRAD_CACHED_WEIGHT_BYTES = 4 << 20
-WINOGRAD_PATCHES = (24, 48)
+WINOGRAD_PATCHES = (30, 54)
 """Patches that share one pass over the weights: where those stay in a cache, and where not."""
 WINOGRAD_COLUMNS = (32, 64)
 """The fewest output channels that share one pass over the transformed input, likewise."""

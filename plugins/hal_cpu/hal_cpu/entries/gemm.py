@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from hal_core.contract import ceil_div, dense_strides, pad_up
@@ -79,6 +79,20 @@ def cheapest_steps(
     return min(plans, key=lambda plan: plan.cycles).steps()
 
 
+def _counts(most: int, threads: int) -> Iterator[int]:
+    """Yield numbers of tiles that are worth trying, in rising order."""
+    number = 1
+    while number < most:
+        yield number
+        doubled, grown = min(number * 2, threads), pad_up(number + number // 2 + 1, threads)
+        number = doubled if number < threads else grown
+    yield most
+
+
+def _is_past_its_best(cuts: Sequence[tuple[float, int, int]]) -> bool:
+    return len(cuts) > 2 and min(cuts[-2:]) > min(cuts[:-2])
+
+
 class Tiling:
     """One way to run a multiplication, with its estimated `cycles`."""
 
@@ -129,22 +143,20 @@ class Tiling:
         self.cycles, self._row_tiles, self._column_tiles = self._cut()
 
     def _cut(self) -> tuple[float, int, int]:
-        """Halve the tiles until they fit the cache, and then for as long as that pays."""
-        best = (self._estimate(1, 1), 1, 1)
-        while True:
-            _, down, across = best
-            rows, columns = self._sides(down, across)
-            finer = []
-            if rows > self._tile.rows and columns <= LONGEST_SIDE:
-                finer.append((min(down * 2, ceil_div(self._rows, self._tile.rows)), across))
-            if across < self._panels and (rows <= LONGEST_SIDE or not finer):
-                finer.append((down, min(across * 2, self._panels)))
-            if not finer:
-                return best
-            choice = min((self._estimate(*cut), *cut) for cut in finer)
-            if choice[0] >= best[0] and self._fits(rows, columns):
-                return best
-            best = choice
+        """Return the cycles, and the tiles down and across, of the best cut that fits the cache."""
+        strips, found = ceil_div(self._rows, self._tile.rows), []
+        threads = self._machine.threads
+        for across in _counts(self._panels, threads):
+            column: list[tuple[float, int, int]] = []
+            for down in _counts(strips, threads):
+                if self._fits(*self._sides(down, across)):
+                    column.append((self._estimate(down, across), down, across))
+                    if _is_past_its_best(column):
+                        break
+            found += [min(column)] if column else []
+            if _is_past_its_best(found):
+                break
+        return min(found, default=(self._estimate(strips, self._panels), strips, self._panels))
 
     def _sides(self, down: int, across: int) -> tuple[int, int]:
         columns = ceil_div(self._panels, across) * self._tile.columns
@@ -155,7 +167,8 @@ class Tiling:
         depth, threads = self._depth / self._splits, self._machine.threads
         each = self._tile.cycles(rows, columns) * depth + tuning.TILE_CYCLES
         each += rows * depth * tuning.REREAD_CYCLES
-        each += 0 if self._by_strips else columns * depth * tuning.REREAD_CYCLES
+        reread = tuning.PACKED_REREAD_CYCLES if self._work.packed else tuning.REREAD_CYCLES
+        each += 0 if self._by_strips else columns * depth * reread
         blocks = depth / self._block_depth
         for move, side in ((self._a, rows), (self._b, columns)):
             if move:
@@ -169,8 +182,10 @@ class Tiling:
         return each * waves + tuning.SMALLEST_TILE_CYCLES
 
     def _fits(self, rows: int, columns: int) -> bool:
+        if max(rows, columns) > LONGEST_SIDE:
+            return False
         used = sum(self._buffers(rows, columns))
-        if max(rows, columns) > LONGEST_SIDE or used > self._scratch:
+        if used > self._scratch:
             return False
         if self._on_stack or self._by_strips:
             return True
@@ -178,7 +193,7 @@ class Tiling:
             used += rows * self._block_depth * self._kind.size
             # Rows that are a large power of two apart compete for the same few sets of the cache.
             apart = abs(self._work.a.row_stride) * self._kind.size
-            if rows * min(apart & -apart, 8192) > self._scratch:
+            if rows * min(apart & -apart, 8192) > 2 * self._scratch:
                 return False
         return used <= self._scratch * tuning.TILE_SHARE_OF_CACHE
 

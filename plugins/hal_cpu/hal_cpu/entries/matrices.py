@@ -58,7 +58,8 @@ class Matrix(NamedTuple):
         rows, columns = (
             (Axis(),) * (MOST_AXES - len(axes)) + axes for axes in (self.rows, self.columns)
         )
-        return View(rows, columns, *self.padding, *self.extent)
+        last_code = sum((axis.size - 1) * axis.code for axis in columns)
+        return View(rows, columns, *self.padding, *self.extent, last_code)
 
 
 def matrix(

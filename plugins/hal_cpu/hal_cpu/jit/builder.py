@@ -200,6 +200,10 @@ class Code:
         """Return the address of a function that this module has defined."""
         return Value(self.builder, self.builder.ptrtoint(self.builder.module.globals[name], I64))
 
+    def keep_order(self) -> None:
+        """Stop LLVM from moving or reusing loads across this point. It emits no instruction."""
+        self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
     def relax(self) -> None:
         """Tell the processor that this is a spin loop."""
         if self.form.triple.startswith("x86_64"):

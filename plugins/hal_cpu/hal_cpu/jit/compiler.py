@@ -48,9 +48,10 @@ class MachineCode:
             while _dropped_engines:
                 _dropped_engines.pop().close()
             _initialise()
-            self._engine = binding.create_mcjit_compiler(
-                binding.parse_assembly(""), _machine(GENERIC)
-            )
+            # An engine must start with a module, and would compile it, empty as it is.
+            with binding.parse_assembly("") as empty:
+                self._engine = binding.create_mcjit_compiler(empty, _machine(GENERIC))
+                self._engine.remove_module(empty)
             self._engine.add_object_file(binding.ObjectFileRef.from_data(object_code))
             self._engine.finalize_object()
         self.address = self.find("main")

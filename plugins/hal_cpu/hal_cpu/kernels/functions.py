@@ -18,8 +18,7 @@ _ERFC_REACH = 26.0
 def exp(x: Value, *, may_be_positive: bool = False) -> Value:
     """Return e**x. What would be subnormal becomes 0."""
     lowest, highest = (-708.0, 709.4) if x.scalar == F64 else (-87.0, 88.37)
-    inside = x.at_least(lowest)
-    scale, excess = _split_exponential(inside.at_most(highest) if may_be_positive else inside)
+    scale, excess = _split_exponential(x)
     result = (x < lowest).select(0.0, excess.fma(scale, scale))
     return (x > highest).select(math.inf, result) if may_be_positive else result
 

@@ -90,18 +90,15 @@ def microkernel(module: Module, dtype: str, rows: int, vectors: int) -> None:
             sums = [[code.variable(zero) for _ in range(vectors)] for _ in range(rows)]
             _accumulate(code, kind, product, row.value, panel.value, sums, ahead)
             # Read again, so that these fields hold no register during the loop above.
-            _finish(code, kind, code.read(Product, _opaque(code, 0)), row.value, column.value, sums)
-            across = code.read(Line, _opaque(code, 1)).across
+            code.keep_order()
+            _finish(
+                code, kind, code.read(Product, code.arguments[0]), row.value, column.value, sums
+            )
+            across = code.read(Line, code.arguments[1]).across
             row.value += (1 - across) * rows
             panel.value += across
             column.value += across * (vectors * lanes)
         code.give(ahead.value)
-
-
-def _opaque(code: Code, argument: int) -> Value:
-    """Return an argument in such a way that LLVM cannot reuse earlier loads through it."""
-    cell = code.write([code.arguments[argument]])
-    return cell.atomic_load()
 
 
 def _starts(code: Code, kind: Element, matrix: Rows, row: Value, rows: int) -> Iterator[Pointer]:
@@ -141,6 +138,8 @@ def _accumulate(
             ahead.value += prefetch_step
         for extra in range(UNROLL):
             step(k + extra)
+            # Loads that LLVM moves up from later steps push the sums out of their registers.
+            code.keep_order()
     with code.loop(product.depth, start=unrolled) as k:
         step(k)
 

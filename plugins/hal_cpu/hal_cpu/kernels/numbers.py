@@ -104,7 +104,7 @@ def narrow(code: Code, value: Value, target: Element) -> Value:
     """Round floats to the nearest of `target`, ties to even, as that lies in memory."""
     if target.name == "float64":
         return value.cast("fpext", F64)
-    if target.name == "float16" and value.scalar == F64:
+    if target.size == 2 and value.scalar == F64:
         value = _round_to_odd(value)
     value = value.cast("fptrunc", F32)
     if target.name == "float32":

@@ -15,6 +15,7 @@ WIDEST_BLOCK = 1024
 _CHUNK = 1024
 """So many terms are summed in the working type, and the chunks in float64, so no sum sticks."""
 _CHAINS = 4
+_PREFETCH_DISTANCES = (512, 32768)
 
 
 class Softmax(NamedTuple):
@@ -63,18 +64,31 @@ class _Formula(NamedTuple):
         """They can wait in `y` for their sum without being rounded."""
         return not self.log and self.dtype in ("float32", "float64")
 
-    def term(self, spot: _Spot, peak: Value, keep: bool) -> Value:
+    @property
+    def sums(self) -> int:
+        """The logarithm counts its peaks apart, since beside their 1 the small terms are lost."""
+        return 2 if self.log and not self.backward else 1
+
+    def terms(self, spot: _Spot, peak: Value, keep: bool) -> list[Value]:
         if self.backward:
-            return spot.read(_DY) if self.log else spot.read(_DY) * spot.read(_X)
-        term = exp(spot.read(_X) - peak)
+            return [spot.read(_DY) if self.log else spot.read(_DY) * spot.read(_X)]
+        shifted = spot.read(_X) - peak
+        term = exp(shifted)
         if keep:
             spot.write(term)
-        return term
+        if not self.log:
+            return [term]
+        return [shifted.eq(0).select(0, term), shifted.eq(0).select(term.like(1), 0)]
 
-    def summary(self, total: Value) -> Value:
+    def summary(self, totals: Sequence[Value]) -> Value:
         if self.backward:
-            return total
-        return total.apply("log") if self.log else 1 / total
+            return totals[0]
+        if not self.log:
+            return 1 / totals[0]
+        excess = totals[0] + (totals[1] - 1)
+        whole = excess + 1
+        # The quotient undoes the rounding of `whole`, which makes this log1p(excess).
+        return whole.eq(1).select(excess, whole.apply("log") * (excess / (whole - 1)))
 
     def result(self, spot: _Spot, peak: Value, summary: Value, kept: bool) -> Value:
         if self.backward and self.log:
@@ -111,6 +125,7 @@ def softmax_rows(module: Module, dtype: str, log: bool, backward: bool) -> None:
     with module.function("main", 4) as code:
         plan, operands, first, end = _units(code, dtype)
         whole, rest = plan.length & -lanes, plan.length & lanes - 1
+        ahead = plan.length.at_least(_PREFETCH_DISTANCES[0]).at_most(_PREFETCH_DISTANCES[1])
         with code.loop(end, start=first) as row:
 
             def spot(column: Value, count: Value | None = None) -> _Spot:
@@ -132,18 +147,27 @@ def softmax_rows(module: Module, dtype: str, log: bool, backward: bool) -> None:
                 peak = _fold(pairs[0].at_least(pairs[1]), Value.at_least).splat(lanes)
 
             zeros = code.constant(0, scalar, lanes)
-            partial, total = code.variable(zeros), code.variable(code.constant(0, F64))
+            partials = [code.variable(zeros) for _ in range(formula.sums)]
+            totals = [code.variable(code.constant(0, F64)) for _ in partials]
             with code.when(rest.ne(0)):
                 last = spot(whole, rest)
-                partial.value = last.masked(formula.term(last, peak, keep=False), 0)
-            last_terms = partial.value
+                for partial, term in zip(partials, formula.terms(last, peak, False), strict=True):
+                    partial.value = last.masked(term, 0)
+            last_terms = partials[0].value
             with code.loop(plan.length, step=_CHUNK * lanes) as start:
                 stop = (start + _CHUNK * lanes).at_most(whole)
                 with code.loop(stop, start=start, step=lanes) as column:
-                    partial.value += formula.term(spot(column), peak, keeps)
-                total.value += _fold(partial.value, Value.__add__).cast("fpext", F64)
-                partial.value = zeros
-            summary = formula.summary(total.value.cast("fptrunc", scalar)).splat(lanes)
+                    # The next row arrives from memory while this one keeps the core busy.
+                    for source in operands[: _DY + 1 if backward else _DY]:
+                        (source + row * plan.length + column + ahead).prefetch(level=2)
+                    terms = formula.terms(spot(column), peak, keeps)
+                    for partial, term in zip(partials, terms, strict=True):
+                        partial.value += term
+                for partial, total in zip(partials, totals, strict=True):
+                    total.value += _fold(partial.value, Value.__add__).cast("fpext", F64)
+                    partial.value = zeros
+            rounded = [total.value.cast("fptrunc", scalar) for total in totals]
+            summary = formula.summary(rounded).splat(lanes)
 
             with code.loop(whole, step=lanes) as column:
                 spot(column).write(formula.result(spot(column), peak, summary, keeps))
@@ -161,8 +185,9 @@ def softmax_columns(module: Module, dtype: str, log: bool, backward: bool) -> No
     working, keeps = working_element(dtype), formula.keeps_exponentials
     with module.function("main", 4) as code:
         plan, operands, first, end = _units(code, dtype)
-        peaks, sums = code.stack(working, WIDEST_BLOCK), code.stack(working, WIDEST_BLOCK)
-        totals = code.stack(element("float64"), WIDEST_BLOCK)
+        peaks, summaries = code.stack(working, WIDEST_BLOCK), code.stack(working, WIDEST_BLOCK)
+        partials = [code.stack(working, WIDEST_BLOCK) for _ in range(formula.sums)]
+        totals = [code.stack(element("float64"), WIDEST_BLOCK) for _ in partials]
         with code.loop(end, start=first) as unit:
             blocks = (plan.inner + plan.block_columns - 1) // plan.block_columns
             outer, block = divmod(unit, blocks)
@@ -181,26 +206,30 @@ def softmax_columns(module: Module, dtype: str, log: bool, backward: bool) -> No
             def find_peak(spot: _Spot, column: Value) -> None:
                 peaks[column] = (peaks + column).load(lanes).at_least(spot.read(_X))
 
-            def add_term(spot: _Spot, column: Value) -> None:
-                term = formula.term(spot, (peaks + column).load(lanes), keeps)
-                sums[column] = (sums + column).load(lanes) + term
+            def add_terms(spot: _Spot, column: Value) -> None:
+                terms = formula.terms(spot, (peaks + column).load(lanes), keeps)
+                for partial, term in zip(partials, terms, strict=True):
+                    partial[column] = (partial + column).load(lanes) + term
 
             def finish(spot: _Spot, column: Value) -> None:
-                peak, summary = ((each + column).load(lanes) for each in (peaks, sums))
+                peak, summary = ((each + column).load(lanes) for each in (peaks, summaries))
                 spot.write(formula.result(spot, peak, summary, keeps))
 
             zeros = code.constant(0, working.storage, lanes)
             with code.loop(width, step=lanes) as column:
-                peaks[column], sums[column] = zeros.like(-math.inf), zeros
-                totals[column] = zeros.cast("fpext", F64)
+                peaks[column] = zeros.like(-math.inf)
+                for partial, total in zip(partials, totals, strict=True):
+                    partial[column], total[column] = zeros, zeros.cast("fpext", F64)
             if not backward:
                 sweep(find_peak, 0, plan.length)
             with code.loop(plan.length, step=_CHUNK) as top:
-                sweep(add_term, top, (top + _CHUNK).at_most(plan.length))
+                sweep(add_terms, top, (top + _CHUNK).at_most(plan.length))
                 with code.loop(width, step=lanes) as column:
-                    chunk = (sums + column).load(lanes).cast("fpext", F64)
-                    totals[column], sums[column] = (totals + column).load(lanes) + chunk, zeros
+                    for partial, total in zip(partials, totals, strict=True):
+                        chunk = (partial + column).load(lanes).cast("fpext", F64)
+                        total[column], partial[column] = (total + column).load(lanes) + chunk, zeros
             with code.loop(width, step=lanes) as column:
-                total = (totals + column).load(lanes).cast("fptrunc", working.storage)
-                sums[column] = formula.summary(total)
+                wide = [(total + column).load(lanes) for total in totals]
+                rounded = [total.cast("fptrunc", working.storage) for total in wide]
+                summaries[column] = formula.summary(rounded)
             sweep(finish, 0, plan.length)

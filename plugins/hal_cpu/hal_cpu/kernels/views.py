@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hal_cpu.jit.builder import Code, Module, Word, flatten
 from hal_cpu.jit.values import INT32, WORD, Element, Pointer, Value, element
@@ -52,6 +52,8 @@ class View(NamedTuple):
     low: Word = 0
     high: Word = 0
     """Offsets from `low` up to `high` may be read, even where they are not of this view."""
+    last_code: Word = 0
+    """The last column's. A row whose first and last elements are real has no padding."""
 
 
 class Block(NamedTuple):
@@ -108,15 +110,17 @@ class _Segments:
         self._starts = code.stack(WORD, LONGEST_SIDE + 1)
         self._offsets = code.stack(WORD, LONGEST_SIDE)
         found, start = code.variable(0), code.variable(-lanes)
-        expected = code.variable(0)
+        expected, lowest, highest = (code.variable(offsets[0]) for _ in range(3))
         with code.loop(count) as column:
             offset = offsets[column]
             with code.when(offset.ne(expected.value) | (column - start.value).eq(lanes)):
                 self._starts[found.value], self._offsets[found.value] = column, offset
                 start.value = column
                 found.value += 1
+                lowest.value = lowest.value.at_most(offset)
+                highest.value = highest.value.at_least(offset)
             expected.value = offset + pitch
-        self._count = found.value
+        self._count, self.lowest, self.highest = found.value, lowest.value, highest.value
         self._starts[self._count] = count
 
     @contextmanager
@@ -126,64 +130,108 @@ class _Segments:
             yield self._starts[index], self._starts[index + 1], self._offsets[index]
 
 
+class _RowReader:
+    """Emits the copy of one row of a block."""
+
+    def __init__(self, code: Code, dtype: str, pitch: int, code_bits: int) -> None:
+        self._code, self._pitch, self._padded = code, pitch, bool(code_bits)
+        self._lanes, codes = lanes_of(code.form, dtype), WORD if code_bits > 32 else INT32
+        self._view = view = code.read(View, code.arguments[0])
+        self._block = block = code.read(Block, code.arguments[1])
+        self._data = code.pointer(block.address, element(dtype))
+        row_axes = code.pointer(code.arguments[0])
+        self._rows = _tabulate(code, row_axes, block.first_row, block.rows, codes)
+        self._columns = _tabulate(
+            code, _column_axes(code), block.first_column, block.columns, codes
+        )
+        if pitch:
+            self._segments = _Segments(
+                code, self._columns.offsets, block.columns, self._lanes, pitch
+            )
+        self._blank = code.stack(self._data.element, 1)
+        self._blank.store(0)
+        self._safe_starts = (view.high - view.low - self._lanes * pitch + 1).at_least(0)
+        self._origin_code, self._last_code, self._guards, self._sizes = (
+            word.cast("trunc", codes.storage)
+            for word in (view.origin_code, view.last_code, view.guards, view.sizes)
+        )
+
+    def copy(self, row: Value, target: Pointer) -> None:
+        """Copy the row, and a vector of zeros after it."""
+        code, width = self._code, self._block.columns
+        offset = self._rows.offsets[row] + self._view.origin + self._block.offset
+        mark = self._rows.codes[row] + self._origin_code
+        if not self._pitch:
+            self._singly(offset, mark, target, code.word(0), width)
+        else:
+            segments = self._segments
+            plain = self._is_safe(offset + segments.lowest) & self._is_safe(
+                offset + segments.highest
+            )
+            if self._padded:
+                plain &= self._is_real(mark) & self._is_real(mark + self._last_code)
+            for unchecked in code.branches(plain):
+                # Lanes past a segment's end are overwritten by the next one.
+                with segments.each() as (first, end, along):
+                    if unchecked:
+                        target[first] = self._vector(offset + along)
+                    else:
+                        self._carefully(offset, mark, target, first, end, along)
+        target[width] = code.constant(0, target.element.storage, self._lanes)
+
+    def _carefully(
+        self, offset: Value, mark: Value, target: Pointer, first: Value, end: Value, along: Value
+    ) -> None:
+        for safe in self._code.branches(self._is_safe(offset + along)):
+            if not safe:
+                self._singly(offset, mark, target, first, end)
+                continue
+            value = self._vector(offset + along)
+            if self._padded:
+                marks = (self._columns.codes + first).load(self._lanes) + mark
+                value = self._is_real(marks).select(value, 0)
+            target[first] = value
+
+    def _singly(
+        self, offset: Value, mark: Value, target: Pointer, first: Value, end: Value
+    ) -> None:
+        code = self._code
+        with code.loop(end, start=first) as column:
+            place = self._data + (offset + self._columns.offsets[column])
+            if self._padded:
+                real = self._is_real(self._columns.codes[column] + mark)
+                place = code.pointer(real.select(place.address, self._blank.address), place.element)
+            target[column] = read(code, place)
+
+    def _vector(self, offset: Value) -> Value:
+        raw = (self._data + offset).load(self._lanes * self._pitch)
+        return widen(
+            self._code, raw.shuffle(raw, range(0, raw.lanes, self._pitch)), self._data.element
+        )
+
+    def _is_safe(self, offset: Value) -> Value:
+        return (offset - self._view.low).is_index_of(self._safe_starts)
+
+    def _is_real(self, mark: Value) -> Value:
+        return (mark & ~(mark - self._sizes) & self._guards).eq(self._guards)
+
+
 def gather(module: Module, dtype: str, pitch: int, code_bits: int, transposed: bool) -> None:
-    """Emit `main(view, block)`, which fills the buffer and pads its rows with a vector of zeros.
+    """Emit `main(view, block)`, which fills the buffer and pads its rows with zeros.
 
     `pitch` is the usual distance between neighbouring columns, 1 or 2, or 0 if there is none.
     `code_bits` is 0 for a view without padding. With `transposed`, rows become columns.
     """
-    source, working, lanes = element(dtype), working_element(dtype), lanes_of(module.form, dtype)
-    codes = WORD if code_bits > 32 else INT32
+    working, lanes = working_element(dtype), lanes_of(module.form, dtype)
     with module.function("main", 2) as code:
-        view, block = code.read(View, code.arguments[0]), code.read(Block, code.arguments[1])
-        data, buffer = code.pointer(block.address, source), code.pointer(block.buffer, working)
-        rows = _tabulate(code, code.pointer(code.arguments[0]), block.first_row, block.rows, codes)
-        columns = _tabulate(code, _column_axes(code), block.first_column, block.columns, codes)
-        segments = _Segments(code, columns.offsets, block.columns, lanes, pitch) if pitch else None
-        zeros = code.constant(0, working.storage, lanes)
-        blank = code.stack(source, 1)
-        blank.store(0)
-        safe_starts = (view.high - view.low - lanes * pitch + 1).at_least(0)
-
-        def is_real(row: Value, column: Value, width: int) -> Value:
-            origin, guards, sizes = (
-                word.cast("trunc", codes.storage)
-                for word in (view.origin_code, view.guards, view.sizes)
-            )
-            mark = (columns.codes + column).load(width) + (row + origin)
-            return (mark & ~(mark - sizes) & guards).eq(guards)
-
-        def copy_row(row: Value, target: Pointer) -> None:
-            offset, row_code = rows.offsets[row] + view.origin + block.offset, rows.codes[row]
-
-            def singly(first: Any, end: Value) -> None:
-                with code.loop(end, start=first) as column:
-                    place = data + (offset + columns.offsets[column])
-                    if code_bits:
-                        chosen = is_real(row_code, column, 1).select(place.address, blank.address)
-                        place = code.pointer(chosen, source)
-                    target[column] = read(code, place)
-
-            if segments is None:
-                singly(0, block.columns)
-            else:
-                with segments.each() as (first, end, along):
-                    for safe in code.branches((offset - view.low + along).is_index_of(safe_starts)):
-                        if not safe:
-                            singly(first, end)
-                            continue
-                        raw = (data + offset + along).load(lanes * pitch)
-                        raw = raw.shuffle(raw, range(0, lanes * pitch, pitch))
-                        value = widen(code, raw, source)
-                        if code_bits:
-                            value = is_real(row_code, first, lanes).select(value, zeros)
-                        # Lanes past the segment's end are overwritten by the next one.
-                        (target + first).store(value)
-            (target + block.columns).store(zeros)
-
+        reader, block = (
+            _RowReader(code, dtype, pitch, code_bits),
+            code.read(Block, code.arguments[1]),
+        )
+        buffer = code.pointer(block.buffer, working)
         if not transposed:
             with code.loop(block.rows) as row:
-                copy_row(row, buffer + row * block.buffer_stride)
+                reader.copy(row, buffer + row * block.buffer_stride)
             return
         band_stride = LONGEST_SIDE + SLACK
         band = code.stack(working, SQUARE * band_stride)
@@ -192,7 +240,7 @@ def gather(module: Module, dtype: str, pitch: int, code_bits: int, transposed: b
                 target = band + down * band_stride
                 for real in code.branches(top + down < block.rows):
                     if real:
-                        copy_row(top + down, target)
+                        reader.copy(top + down, target)
                     else:
                         code.call("memset", target, 0, (block.columns + SQUARE) * working.size)
             with code.loop(block.columns, step=SQUARE) as left:

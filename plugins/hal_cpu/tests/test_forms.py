@@ -1,0 +1,154 @@
+"""Each kernel family in each vector form.
+
+A form that the host cannot run is run with its own widths and register tiles on the host's
+instructions, and every kernel that this needed is also compiled for the real thing.
+"""
+
+import re
+
+import numpy as np
+import pytest
+
+import hal_core as hal
+from hal_core.contract import reference
+from hal_cpu.jit import cache, compiler, forms
+from hal_cpu.kernels.microkernel import microkernel
+
+RANDOM = np.random.default_rng(0)
+
+
+@pytest.fixture(params=forms.FORMS, ids=lambda form: form.name)
+def cpu(request, open_cpu, monkeypatch):
+    form, runnable = request.param, forms.host_forms()
+    if form in runnable:
+        yield open_cpu(threads=3, form=form)
+        return
+    best, needed, load = runnable[0], set(), cache.load
+    stand_in = form._replace(triple=best.triple, cpu=best.cpu, converts_half=best.converts_half)
+    monkeypatch.setattr(cache, "load", lambda key, make: needed.add(key) or load(key, make))
+    yield open_cpu(threads=3, form=stand_in)
+    kernels = [key[1:] for key in needed if key[0] == stand_in]
+    assert kernels
+    for module, name, arguments in kernels:
+        generator = getattr(__import__(module, fromlist=[name]), name)
+        assembly = compiler.compile_assembly(cache.generate(form, generator, *arguments), form)
+        # A compiler's helper routine may be missing from the process, and LLVM would then abort.
+        assert not re.findall(r"\b__(?:trunc|extend|fix|float|gnu|aarch64|atomic)\w+", assembly)
+
+
+def draw(*shape, dtype="float32", channels_last=False):
+    values = RANDOM.standard_normal(shape).astype(dtype)
+    return np.moveaxis(np.moveaxis(values, 1, -1).copy(), -1, 1) if channels_last else values
+
+
+def check(result, expected):
+    result = result.numpy()
+    assert reference.relative_error(result, expected) < reference.TOLERANCE[result.dtype.name]
+
+
+def geometry(stride=1, padding=1, groups=1):
+    pads = [(padding, padding)] * 2
+    return {"stride": [stride] * 2, "padding": pads, "dilation": [1, 1], "groups": groups}
+
+
+@pytest.mark.parametrize(
+    ("entry", "channels", "filters", "channels_last", "settings"),
+    [
+        ("packed_gemm", 64, 64, True, geometry()),
+        ("gemm", 5, 64, False, geometry(stride=2)),
+        ("small_gemm", 5, 64, False, geometry(stride=2)),
+        ("winograd", 32, 64, True, geometry()),
+        ("winograd", 32, 64, False, geometry()),
+        ("depthwise", 70, 70, True, geometry(groups=70)),
+    ],
+)
+def test_forward_convolution_matches_the_reference(
+    cpu, entry, channels, filters, channels_last, settings
+):
+    x = draw(2, channels, 15, 12, channels_last=channels_last)
+    w = draw(filters, channels // settings["groups"], 3, 3, channels_last=channels_last)
+    shape = reference.conv(x, w, **settings).shape
+    residual, bias = draw(*shape, channels_last=channels_last), draw(filters)
+    epilogue = {"residual": residual, "activation": "relu"}
+    with hal.options(entry=f"cpu:{entry}"):
+        y = hal.conv(x, w, bias, **epilogue, **settings)
+    check(y, reference.conv(x, w, bias, **epilogue, **settings))
+
+
+@pytest.mark.parametrize(("entry", "groups"), [("gemm", 1), ("depthwise", 64)])
+def test_both_gradients_match_the_reference(cpu, entry, groups):
+    x, dy = (draw(2, 64, 15, 12, channels_last=True) for _ in range(2))
+    w, settings = draw(64, 64 // groups, 3, 3, channels_last=True), geometry(groups=groups)
+    with hal.options(entry=f"cpu:{entry}"):
+        dx = hal.conv_backward_data(dy, w, x.shape, **settings)
+        dw = hal.conv_backward_weights(x, dy, w.shape, **settings)
+    check(dx, reference.conv_backward_data(dy, w, x.shape, **settings))
+    check(dw, reference.conv_backward_weights(x, dy, w.shape, **settings))
+
+
+@pytest.mark.parametrize(("dtype", "activation"), [("float16", "silu"), ("float64", "gelu")])
+def test_matmul_with_a_ragged_edge_matches_the_reference(cpu, dtype, activation):
+    a, b, bias = draw(4, 70, dtype=dtype), draw(70, 7, dtype=dtype), draw(7, dtype=dtype)
+    y = hal.matmul(a, b, bias, activation=activation)
+    check(y, reference.matmul(a, b, bias, activation=activation))
+
+
+@pytest.mark.parametrize(("dtype", "axis"), [("float32", 0), ("float32", 1), ("float16", 1)])
+def test_softmax_matches_the_reference(cpu, dtype, axis):
+    x = draw(9, 83, dtype=dtype) * 5
+    check(hal.softmax(x, axis=axis), reference.softmax(x, axis))
+
+
+@pytest.mark.parametrize(("pool", "kind"), [(hal.max_pool, "max"), (hal.avg_pool, "average")])
+def test_pooling_matches_the_reference(cpu, pool, kind):
+    x, settings = draw(2, 70, 9, 8, channels_last=True), geometry(stride=2)
+    del settings["groups"]
+    expected = reference.pool(x, kind, (5, 4), window=(3, 3), **settings)
+    check(pool(x, 3, stride=2, padding=1), expected)
+
+
+def test_elementwise_work_matches_numpy(cpu):
+    a, b = draw(19, 37), draw(19, 1)
+    assert np.array_equal(hal.add(a, b).numpy(), a + b)
+    assert np.array_equal(hal.copy(a.T, order="C").numpy(), a.T)
+    check(hal.activate(a, "tanh"), np.tanh(a.astype(np.float64)))
+
+
+@pytest.mark.parametrize("half", [np.float16, hal.bfloat16], ids=["float16", "bfloat16"])
+def test_every_half_precision_number_widens_exactly_and_rounds_to_nearest_even(cpu, half):
+    halves = np.arange(1 << 16, dtype=np.uint16).view(half)
+    with np.errstate(all="ignore"):
+        exact = halves.astype(np.float32)
+        assert np.array_equal(hal.copy(halves, np.float32).numpy(), exact, equal_nan=True)
+        finite = np.flatnonzero(np.isfinite(exact[:-1]) & np.isfinite(exact[1:]))
+        inner, outer, even = exact[finite], exact[finite + 1], exact[finite + finite % 2]
+        for wide in (np.float32, np.float64):
+            ties = ((inner.astype(np.float64) + outer) / 2).astype(wide)
+            beside = [np.nextafter(ties, wide(0)), np.nextafter(ties, ties * np.inf)]
+            values = np.concatenate([ties, *beside, np.array([3.4e38, -np.inf, np.nan], wide)])
+            expected = np.concatenate([even, inner, outer, [np.inf, -np.inf, np.nan]])
+            rounded = hal.copy(values, half).numpy().astype(np.float32)
+            assert np.array_equal(rounded, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("form", [forms.AVX512, forms.AVX2, forms.NEON], ids=lambda form: form.name)
+def test_register_tiles_use_fused_multiply_adds_and_never_spill(form):
+    for rows, vectors in form.register_tiles:
+        text = cache.generate(form, microkernel, "float32", rows, vectors)
+        blocks = re.split(r"^\S+:", compiler.compile_assembly(text, form), flags=re.M)
+        loop = max(blocks, key=lambda block: len(re.findall("vfmadd|fmla", block)))
+        loop = re.split(r"\n\s+(?:j\w+|b\.\w+)\s", loop)[0]
+        assert len(re.findall("vfmadd|fmla", loop)) == 4 * rows * vectors
+        assert not re.findall(r"[yz]mm.*\(%rsp\)|\(%rsp\).*[yz]mm|\bq\d+.*\[sp", loop)
+
+
+def test_the_setting_picks_the_form(monkeypatch):
+    monkeypatch.setenv("HAL_CPU_FORM", "Generic")
+    assert forms.chosen_form().name == "generic"
+
+
+def test_a_form_that_the_host_cannot_run_is_refused(open_cpu, monkeypatch):
+    foreign = next(form for form in forms.FORMS if form not in forms.host_forms())
+    monkeypatch.setenv("HAL_CPU_FORM", foreign.name)
+    with pytest.raises(hal.ArgumentError, match=f"HAL_CPU_FORM is '{foreign.name}'.*generic"):
+        open_cpu().zeros((1,), np.float32)
