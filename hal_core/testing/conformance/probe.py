@@ -85,8 +85,11 @@ def leave(backend: str, index: int) -> None:
     device = hal.device(f"{backend}:{index}")
     stream = device.stream()
     with stream:
-        source, target = (device.zeros((1 << 22,), "uint8") for _ in range(2))
+        source, target = (device.zeros((1 << 20,), "float32") for _ in range(2))
         events = [target.copy_from(source) for _ in range(16)]
+        # A first launch, which some drivers are still compiling on a thread of their own.
+        with contextlib.suppress(hal.UnsupportedError):
+            hal.activate(source, "gelu", out=target)
     _left_alive.extend((stream, source, target, events))
 
 
