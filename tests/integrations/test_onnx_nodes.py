@@ -15,6 +15,8 @@ from hal_core.integrations import onnx as backend
 
 MANUAL = Path(__file__).parents[2] / "docs" / "frameworks.md"
 FLOATS = {getattr(onnx.TensorProto, name) for name in ("FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE")}
+# From onnx 1.24 on, its expected values count what `ceil_mode` adds as padding. Runtimes do not.
+DISPUTED = "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 PARTS = 4  # Loading takes seconds in each worker, so the cases are not a test each.
 
 
@@ -71,7 +73,7 @@ def cases():
 
 @pytest.mark.parametrize("part", range(PARTS))
 def test_every_floating_point_case_with_one_output_passes(cases, device, part):
-    chosen = [case for case in cases if case.must_pass()]
+    chosen = [case for case in cases if case.must_pass() and case.name != DISPUTED]
     failures = []
     for case in chosen[part::PARTS]:
         try:
@@ -80,6 +82,19 @@ def test_every_floating_point_case_with_one_output_passes(cases, device, part):
             failures.append(f"{case.name}: {error}")
     assert not failures, "\n".join(failures)
     assert len(chosen) > 200
+
+
+def test_the_disputed_case_matches_onnx_runtime(cases, device, needs):
+    needs("onnxruntime")
+    import onnxruntime
+
+    (case,) = (case for case in cases if case.name == DISPUTED)
+    feeds = {"x": as_array(case.data_sets()[0][0][0])}
+    session = onnxruntime.InferenceSession(
+        case.model.SerializeToString(), providers=["CPUExecutionProvider"]
+    )
+    got = backend.run_model(case.model, feeds, device)
+    Runner.assert_similar_outputs(session.run(None, feeds), got, rtol=1e-3, atol=1e-7)
 
 
 def test_every_other_case_passes_or_is_refused_at_prepare(cases):
@@ -104,6 +119,8 @@ def test_the_manual_has_the_operators_the_count_and_the_rest(cases):
     listed = set(re.findall(r"`test_(\w+)`", section))
     refused = {case.name for case in cases if not backend.is_compatible(case.model)}
     assert int(total) - int(passing) == len(listed)
-    assert listed & {case.name for case in cases} <= refused
+    assert listed & {case.name for case in cases} <= refused | {DISPUTED}
     if onnx.__version__.startswith(f"{version}."):  # Other versions have other cases.
-        assert (len(cases), refused) == (int(total), listed)
+        assert (len(cases), refused | {DISPUTED}) == (int(total), listed)
+        with pytest.raises(AssertionError):
+            next(case for case in cases if case.name == DISPUTED).check("cpu")
