@@ -29,7 +29,7 @@ _MOST_WORKERS = 2**31 - 1
 _MOST_ITEMS = 2**63 - 1
 _ITEMS_PER_LINE = 16
 _ASSUMED_ITEM_BYTES = 16
-_NEEDS_THE_GIL = ctypes.PYFUNCTYPE(None)._flags_ & ~ctypes.CFUNCTYPE(None)._flags_  # type: ignore[attr-defined]
+_NEEDS_THE_GIL = ctypes.PYFUNCTYPE(None)._flags_ & ~ctypes.CFUNCTYPE(None)._flags_
 _INTEGERS = {"bool": range(2)} | {
     f"{sign}{bits}": range(-(low << bits - 1), high << bits - 1)
     for bits in (8, 16, 32, 64)

@@ -52,7 +52,9 @@ WINOGRAD_COLUMNS = (32, 64)
 """The fewest output channels that share one pass over the transformed input, likewise."""
 WINOGRAD_SUMS_SHARE_OF_CACHE = 0.25
 WINOGRAD_STAGING_BYTES = 4 << 20
-"""Room for images that must first be made channels-last float32."""
+"""Room for images that must first be made channels-last float32, or for a round of patches."""
+WINOGRAD_ROUND_PATCHES = (128, 256)
+"""The fewest and the most patches whose share of the weights' gradient is summed at once."""
 WINOGRAD_ASSUMED_BATCH = 2
 """The batch by which it is ranked when the weights change on each call."""
 WINOGRAD_TRANSFORM_CYCLES = 150

@@ -75,7 +75,7 @@ def test_forward_convolution_matches_the_reference(
     check(y, reference.conv(x, w, bias, **epilogue, **settings))
 
 
-@pytest.mark.parametrize(("entry", "groups"), [("gemm", 1), ("depthwise", 64)])
+@pytest.mark.parametrize(("entry", "groups"), [("gemm", 1), ("winograd", 1), ("depthwise", 64)])
 def test_both_gradients_match_the_reference(cpu, entry, groups):
     x, dy = (draw(2, 64, 15, 12, channels_last=True) for _ in range(2))
     w, settings = draw(64, 64 // groups, 3, 3, channels_last=True), geometry(groups=groups)

@@ -12,6 +12,7 @@ from hal_cpu.entries.correlation import Correlation, as_stated, data_gradient
 from hal_cpu.entries.elementwise import zero_step
 from hal_cpu.entries.gemm import most_splits, scratch_bytes
 from hal_cpu.entries.machine import Machine
+from hal_cpu.entries.winograd_gradient import WinogradGradientPlan
 from hal_cpu.kernels.numbers import lanes_of, working_element
 from hal_cpu.programs import BUFFERS, Program, Step
 
@@ -117,6 +118,17 @@ def _weight_gradient_entries(machine: Machine, work: Correlation) -> list[Entry]
                 build=partial(build, depthwise.weight_gradient),
                 rank=_SPECIAL,
                 workspace_bytes=depthwise.gradient_workspace_bytes(machine, work),
+            )
+        )
+    if winograd.applies(machine, work) and all(map(winograd.is_usable, (work.x, work.y))):
+        plan = WinogradGradientPlan(machine, work)
+        found.append(
+            Entry(
+                name="winograd",
+                build=plan.build,
+                rank=_SPECIAL if plan.pays() else _UNPROFITABLE,
+                workspace_bytes=plan.workspace_bytes,
+                transform=True,
             )
         )
     return found

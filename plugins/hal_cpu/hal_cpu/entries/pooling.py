@@ -52,8 +52,8 @@ def _build(machine: Machine, problem: PoolProblem, x: Strided, y: Strided, lanes
     per_tile = min(machine.units_per_tile(pixels * blocks, cycles), pixels)
     plan = Pooling(
         slides=slides,
-        x=Strides(*x.strides[:2], x.strides[2:]),
-        y=Strides(*y.strides[:2], y.strides[2:]),
+        x=Strides(x.strides[0], x.strides[1], x.strides[2:]),
+        y=Strides(y.strides[0], y.strides[1], y.strides[2:]),
         counted_before=tuple(before for before, _ in counted),
         counted_sizes=tuple(
             size + sum(pad) for size, pad in zip(x.shape[2:], counted, strict=True)

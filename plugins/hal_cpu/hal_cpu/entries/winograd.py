@@ -1,7 +1,8 @@
-"""Plans Winograd's convolution: 3 x 3 windows at stride 1, forward and backward data."""
+"""Plans Winograd's convolution: 3 x 3 windows at stride 1, forward and for the data's gradient."""
 
 from __future__ import annotations
 
+import math
 from array import array
 
 from hal_core.contract import Packing, Run, ceil_div, dense_strides, pad_down, pad_up
@@ -17,9 +18,11 @@ from hal_cpu.kernels.winograd import (
     OUTPUT_SIDE,
     POINTS,
     Image,
+    Patches,
     Planes,
     Winograd,
     winograd,
+    winograd_patches,
     winograd_weights,
 )
 from hal_cpu.programs import BUFFERS, NOWHERE, WORKSPACE, Place, Program, Step, kernel_step
@@ -50,10 +53,8 @@ class WinogradPlan:
         self._outputs, self._inputs = work.w.shape[1:3]
         self._tile = tile = register_tile(machine.form, _TYPE, self._outputs)
         self._panels = ceil_div(self._outputs, tile.columns)
-        self._patches_per_image = ceil_div(work.y.shape[4], OUTPUT_SIDE) * ceil_div(
-            work.y.shape[5], OUTPUT_SIDE
-        )
-        self._weight_plane = _plane(self._inputs * tile.columns)
+        self._patches_per_image = math.prod(grid_of(work))
+        self._weight_plane = plane_size(self._inputs * tile.columns)
         self._weight_bytes = self._panels * POINTS * self._weight_plane * _SIZE
         self._far = self._weight_bytes > tuning.WINOGRAD_CACHED_WEIGHT_BYTES
         self._block = tuning.WINOGRAD_PATCHES[self._far]
@@ -62,13 +63,12 @@ class WinogradPlan:
         self._chunk = min(
             max(pad_down(chunk, tile.columns), tile.columns), self._panels * tile.columns
         )
-        self._input_row = self._inputs + (0 if self._inputs % 256 else _LINE)
-        self._input_slot = POINTS * _plane(self._block * self._input_row)
-        self._sums_slot = POINTS * _plane(self._block * self._chunk)
+        self._input_slot = POINTS * plane_size(self._block * row_size(self._inputs))
+        self._sums_slot = POINTS * plane_size(self._block * self._chunk)
         self._scratch_bytes = machine.threads * (self._input_slot + self._sums_slot) * _SIZE
 
-        self._stages_x = not _is_usable(work.x)
-        self._stages_y = not all(_is_usable(each) for each in (work.y, work.residual) if each)
+        self._stages_x = not is_usable(work.x)
+        self._stages_y = not all(is_usable(each) for each in (work.y, work.residual) if each)
         staged = work.x.size * self._stages_x + work.y.size * self._stages_y
         self._staged_per_image = staged // work.x.shape[0]
         self._staging_bytes = 0
@@ -147,40 +147,29 @@ class WinogradPlan:
             blocks = min(pad_up(blocks, threads), patches)
         heights = share_sizes(patches, blocks)
         kernels, owners = microkernels(machine.form, _TYPE, self._tile, heights, self._outputs)
-        zeros = array("f", bytes(_SIZE * self._inputs))
+        shared = groups > 1
+        zeros, transforms = patches_of(work, work.x, patches if shared else max(heights))
         plan = Winograd(
             kernels=kernels,
-            x=_image(work.x),
+            patches=transforms._replace(number=patches, blocks=blocks),
+            input_slot=0 if shared else self._input_slot,
             y=_image(work.y),
             residual=_image(work.residual) if work.residual else Image(),
-            before=(work.before[1], work.before[2]),
-            inputs=self._inputs,
             outputs=self._outputs,
-            patches=patches,
-            blocks=blocks,
             column_groups=groups,
             chunk_columns=self._chunk,
-            input_row=self._input_row,
-            input_plane=_plane((patches if groups > 1 else max(heights)) * self._input_row),
-            input_slot=self._input_slot,
             sums_offset=threads * self._input_slot,
-            sums_plane=_plane(max(heights) * self._chunk),
+            sums_plane=plane_size(max(heights) * self._chunk),
             sums_slot=self._sums_slot,
             weight_plane=self._weight_plane,
-            zeros=zeros.buffer_info()[0],
         )
         code = kernel(machine.form, winograd, work.activation)
         bias, residual = (each.place if each else NOWHERE for each in (work.bias, work.residual))
         places = (work.x.place, BUFFERS[1], bias, residual, work.y.place, WORKSPACE)
-        plans = [plan]
-        if groups > 1:
-            parts = min(patches, threads * tuning.TILES_PER_THREAD)
-            transform = plan._replace(multiplies=0, blocks=parts, column_groups=1)
-            plans = [transform, plan._replace(transforms_input=0)]
-        return [
-            kernel_step(code, each, each.blocks * each.column_groups, places, [*owners, zeros])
-            for each in plans
-        ]
+        step = kernel_step(code, plan, blocks * groups, places, [*owners, zeros])
+        if not shared:
+            return [step]
+        return [transform_step(machine, plan.patches, work.x.place, WORKSPACE, zeros), step]
 
     def _build_packer(self) -> Run:
         machine, width, plane = self._machine, self._tile.columns, self._weight_plane
@@ -191,16 +180,58 @@ class WinogradPlan:
         used = self._inputs * width
         per_tile = machine.units_per_tile(self._panels * self._inputs, POINTS * width)
         planes = Planes(used, plane, ceil_div(self._inputs, per_tile))
-        code, tiles = kernel(machine.form, winograd_weights), self._panels * planes.parts
+        code, tiles = kernel(machine.form, winograd_weights, False), self._panels * planes.parts
         return Program([*steps, kernel_step(code, planes, tiles, [BUFFERS[1]])]).run
 
 
-def _plane(elements: int) -> int:
+def grid_of(work: Correlation) -> tuple[int, int]:
+    """Return the patches of one image, down and across."""
+    return ceil_div(work.y.shape[4], OUTPUT_SIDE), ceil_div(work.y.shape[5], OUTPUT_SIDE)
+
+
+def patches_of(work: Correlation, image: Strided, room: int) -> tuple[object, Patches]:
+    """Describe an image's transforms, with room for that many, and give what must outlive them."""
+    channels = image.shape[2]
+    zeros, row = array("f", bytes(_SIZE * channels)), row_size(channels)
+    return zeros, Patches(
+        image=_image(image),
+        channels=channels,
+        before=(work.before[1], work.before[2]),
+        grid=grid_of(work),
+        row=row,
+        plane=plane_size(room * row),
+        zeros=zeros.buffer_info()[0],
+    )
+
+
+def transform_step(
+    machine: Machine,
+    patches: Patches,
+    source: Place,
+    target: Place,
+    owner: object,
+    *,
+    gradient: bool = False,
+) -> Step:
+    """Return the step in which all threads transform these patches."""
+    cycles = patches.channels / lanes_of(machine.form, _TYPE) * tuning.WINOGRAD_TRANSFORM_CYCLES
+    blocks = ceil_div(patches.number, machine.units_per_tile(patches.number, cycles))
+    code = kernel(machine.form, winograd_patches, gradient)
+    return kernel_step(code, patches._replace(blocks=blocks), blocks, (source, target), [owner])
+
+
+def row_size(channels: int) -> int:
+    """Return the room for one transformed patch, such that a strip's rows share no cache set."""
+    return channels + (0 if channels % 256 else _LINE)
+
+
+def plane_size(elements: int) -> int:
     """An odd number of cache lines, so that the planes' starts fall in different sets."""
     return pad_up(elements, 2 * _LINE) + _LINE
 
 
-def _is_usable(image: Strided) -> bool:
+def is_usable(image: Strided) -> bool:
+    """Say whether the transforms can read or write it where it lies."""
     return image.dtype == _TYPE and image.is_dense_along(2)
 
 

@@ -91,7 +91,8 @@ def mapping(
 
         def compute(rows: list[Pointer], column: Value, width: int) -> None:
             def place(operand: int) -> Pointer:
-                steps = {Access.DENSE: 1, Access.STRIDED: walk.columns.strides[operand]}
+                stride: Value = walk.columns.strides[operand]
+                steps: dict[Access, Value | int] = {Access.DENSE: 1, Access.STRIDED: stride}
                 return rows[operand] + column * steps.get(accesses[operand], 0)
 
             def load(operand: int) -> Value:

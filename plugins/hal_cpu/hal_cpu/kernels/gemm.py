@@ -136,7 +136,8 @@ class _Tile:
         moves_on = (k >= end) & (plan.columns_outermost.eq(0) | plan.row_tiles.eq(1))
         panel = self.panel + moves_on.select(self.columns // plan.kernels.columns, 0)
         rows = self._lying("b", (k < end).select(k, 0), panel * plan.panel_stride)
-        return plan.b_is_packed.ne(0).select(rows.address, 0)
+        packed: Value = plan.b_is_packed.ne(0)
+        return packed.select(rows.address, 0)
 
     def _store(self, area: tuple[Value, ...], sums: Rows) -> None:
         code, plan, side = self.code, self.plan, LONGEST_SIDE + SLACK
@@ -178,7 +179,8 @@ class _Tile:
         return Rows(start.eq(0).select(0, address), operand.row_stride)
 
     def _in_scratch(self, operand: Operand) -> Value:
-        return self.scratch + operand.scratch_offset
+        address: Value = self.scratch + operand.scratch_offset
+        return address
 
     @staticmethod
     def _only_if(condition: Value, rows: Rows) -> Rows:

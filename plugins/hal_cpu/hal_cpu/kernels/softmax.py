@@ -29,24 +29,24 @@ class Softmax(NamedTuple):
 
 
 class _Spot(NamedTuple):
-    """One vector of each operand. With `count`, only that many lanes exist."""
+    """One vector of each operand. With `used`, only that many lanes exist."""
 
     code: Code
     operands: Sequence[Pointer]
     offset: Value
     lanes: int
-    count: Value | None
+    used: Value | None
 
     def read(self, operand: int) -> Value:
-        return read(self.code, self.operands[operand] + self.offset, self.lanes, self.count)
+        return read(self.code, self.operands[operand] + self.offset, self.lanes, self.used)
 
     def write(self, value: Value) -> None:
-        write(self.code, self.operands[_Y] + self.offset, value, self.count)
+        write(self.code, self.operands[_Y] + self.offset, value, self.used)
 
     def masked(self, value: Value, filler: float) -> Value:
-        if self.count is None:
+        if self.used is None:
             return value
-        return first_lanes(self.code, self.lanes, self.count).select(value, filler)
+        return first_lanes(self.code, self.lanes, self.used).select(value, filler)
 
 
 _X, _DY, _Y = range(3)

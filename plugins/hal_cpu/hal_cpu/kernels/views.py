@@ -210,10 +210,12 @@ class _RowReader:
         )
 
     def _is_safe(self, offset: Value) -> Value:
-        return (offset - self._view.low).is_index_of(self._safe_starts)
+        from_low: Value = offset - self._view.low
+        return from_low.is_index_of(self._safe_starts)
 
     def _is_real(self, mark: Value) -> Value:
-        return (mark & ~(mark - self._sizes) & self._guards).eq(self._guards)
+        inside: Value = mark & ~(mark - self._sizes) & self._guards
+        return inside.eq(self._guards)
 
 
 def gather(module: Module, dtype: str, pitch: int, code_bits: int, transposed: bool) -> None:
@@ -244,8 +246,8 @@ def gather(module: Module, dtype: str, pitch: int, code_bits: int, transposed: b
                     else:
                         code.call("memset", target, 0, (block.columns + SQUARE) * working.size)
             with code.loop(block.columns, step=SQUARE) as left:
-                for down, line in enumerate(transpose_square(band + left, band_stride)):
-                    (buffer + (left + down) * block.buffer_stride + top).store(line)
+                for index, line in enumerate(transpose_square(band + left, band_stride)):
+                    (buffer + (left + index) * block.buffer_stride + top).store(line)
 
 
 def scatter(module: Module, dtype: str, activation: str | None, by_vectors: bool) -> None:

@@ -30,7 +30,7 @@ class Strides(NamedTuple):
 
     def offset(self, image: Value, position: Sequence[Value]) -> Value:
         """Return the offset of a pixel's first channel, or of a row's with two coordinates."""
-        total = image * self.batch
+        total: Value = image * self.batch
         for coordinate, stride in zip(position, self.spatial, strict=False):
             total += coordinate * stride
         return total

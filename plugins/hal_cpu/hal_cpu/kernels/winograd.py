@@ -1,12 +1,13 @@
 """Winograd's F(4x4, 3x3) in float32: 36 products for a patch of 16 outputs, in place of 144.
 
 The polynomials are evaluated at 0, 1, -1, 2, -2 and infinity. Each transform runs down the columns
-of a patch and then along its rows, for one vector of channels at a time.
+of a patch and then along its rows, for one vector of channels at a time. The weights' gradient uses
+the transposes of the output's and the weights' transforms.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -33,7 +34,26 @@ class Image(NamedTuple):
 
     def offset(self, image: Value, row: Value, column: Value) -> Value:
         """Return the offset of a pixel's first channel."""
-        return image * self.batch_stride + row * self.row_stride + column * self.pixel_stride
+        pixel: Value = row * self.row_stride + column * self.pixel_stride
+        start: Value = image * self.batch_stride
+        return start + pixel
+
+
+class Patches(NamedTuple):
+    """Some patches of an image, whose transforms lie as (point, patch, channel)."""
+
+    image: Image = Image()
+    channels: Word = 1
+    before: tuple[Word, Word] = (0, 0)
+    grid: tuple[Word, Word] = (1, 1)
+    """The patches of one image, down and across."""
+    first: Word = 0
+    number: Word = 1
+    blocks: Word = 1
+    row: Word = 0
+    plane: Word = 0
+    zeros: Word = 0
+    """The address of a pixel of padding."""
 
 
 class Winograd(NamedTuple):
@@ -43,31 +63,20 @@ class Winograd(NamedTuple):
     """
 
     kernels: Microkernels = Microkernels()
-    x: Image = Image()
+    patches: Patches = Patches()
+    input_slot: Word = 0
+    """From one thread's transformed input to the next; 0 if an earlier step made one for all."""
     y: Image = Image()
     residual: Image = Image()
-    before: tuple[Word, Word] = (0, 0)
-    inputs: Word = 1
     outputs: Word = 1
-    patches: Word = 1
-    blocks: Word = 1
     column_groups: Word = 1
     chunk_columns: Word = 1
-    """So many output channels are summed, then transformed."""
-    transforms_input: Word = 1
-    multiplies: Word = 1
-    """A step that does only one of the two shares the transformed input among all threads."""
-    input_row: Word = 0
-    input_plane: Word = 0
-    input_slot: Word = 0
-    """The transformed input is (point, patch, channel), and the sums (point, patch, column)."""
+    """So many output channels are summed, as (point, patch, column), and then transformed."""
     sums_offset: Word = 0
     sums_plane: Word = 0
     sums_slot: Word = 0
     weight_plane: Word = 0
     """The weights are (panel, point, channel, lane)."""
-    zeros: Word = 0
-    """The address of a pixel of padding."""
 
 
 def _transform_input(d: Sequence[Value]) -> list[Value]:
@@ -100,6 +109,41 @@ def _transform_output(m: Sequence[Value]) -> list[Value]:
     ]
 
 
+def _transform_output_gradient(d: Sequence[Value]) -> list[Value]:
+    even_1, odd_1, even_2, odd_2 = d[0] + d[2], d[1] + d[3], d[2].fma(4, d[0]), d[3].fma(4, d[1])
+    return [d[0], even_1 + odd_1, even_1 - odd_1, odd_2.fma(2, even_2), odd_2.fma(-2, even_2), d[3]]
+
+
+def _transform_weight_gradient(m: Sequence[Value]) -> list[Value]:
+    sum_1, sum_2 = (m[1] + m[2]) * (-1 / 6), m[3] + m[4]
+    return [
+        m[0].fma(1 / 4, sum_2.fma(1 / 24, sum_1)),
+        (m[2] - m[1]).fma(1 / 6, (m[3] - m[4]) * (1 / 12)),
+        sum_2.fma(1 / 6, sum_1) + m[5],
+    ]
+
+
+def _down_then_across(
+    code: Code,
+    transform: Callable[[Sequence[Value]], list[Value]],
+    side: int,
+    place: Callable[[Value], Pointer],
+    store: Callable[[Value, int, Value], None],
+    rows: Value | None = None,
+) -> None:
+    """Transform a square of vectors, each found by its number, and `store(row, column, value)`."""
+    lanes = code.form.vector_bytes // _FLOAT.size
+    halfway = code.stack(_FLOAT, POINTS * lanes)
+    with code.loop(side) as across:
+        column = transform([place(across + down * side).load(lanes) for down in range(side)])
+        for down, value in enumerate(column):
+            halfway[(across + down * side) * lanes] = value
+    with code.loop(len(column) if rows is None else rows) as row:
+        line = [(halfway + (row * side + at) * lanes).load(lanes) for at in range(side)]
+        for index, value in enumerate(transform(line)):
+            store(row, index, value)
+
+
 class Planes(NamedTuple):
     """Panels of POINTS planes, each `used` of `stride` elements. A tile is part of one panel."""
 
@@ -108,28 +152,37 @@ class Planes(NamedTuple):
     parts: Word = 1
 
 
-def winograd_weights(module: Module) -> None:
-    """Emit the task that turns the 3 x 3 taps in each panel's first planes into all its planes."""
+def winograd_weights(module: Module, gradient: bool) -> None:
+    """Emit the task that turns taps, in a panel's first 9 planes, into points; or else back."""
     lanes = module.form.vector_bytes // _FLOAT.size
+    transform = _transform_weight_gradient if gradient else _transform_weights
+    source_side, target_side = (SIDE, 3) if gradient else (3, SIDE)
     with module.function("main", 4) as code:
         planes = code.read(Planes, code.arguments[0])
         panel, part = divmod(code.arguments[2], planes.parts)
-        start = code.pointer(code.pointer(code.arguments[1])[0], _FLOAT)
-        start += panel * planes.stride * POINTS
+        weights = code.pointer(code.pointer(code.arguments[1])[0], _FLOAT)
+        start: Pointer = weights + panel * planes.stride * POINTS
         first, count = share(part, planes.parts, planes.used // lanes)
-        halfway = code.stack(_FLOAT, SIDE * 3 * lanes)
         with code.loop(first + count, start=first) as index:
-            place = start + index * lanes
-            with code.loop(3) as column:
-                taps = [
-                    (place + (column + 3 * row) * planes.stride).load(lanes) for row in range(3)
-                ]
-                for row, value in enumerate(_transform_weights(taps)):
-                    halfway[(column + 3 * row) * lanes] = value
-            with code.loop(SIDE) as row:
-                taps = [(halfway + (row * 3 + tap) * lanes).load(lanes) for tap in range(3)]
-                for point, value in enumerate(_transform_weights(taps)):
-                    place[(row * SIDE + point) * planes.stride] = value
+
+            def place(number: Value) -> Pointer:
+                offset: Value = index * lanes + number * planes.stride
+                return start + offset
+
+            def store(row: Value, column: int, value: Value) -> None:
+                place(row * target_side + column).store(value)
+
+            _down_then_across(code, transform, source_side, place, store)
+
+
+def winograd_patches(module: Module, gradient: bool) -> None:
+    """Emit the task that transforms an input, or an output's gradient: (image, transforms)."""
+    with module.function("main", 4) as code:
+        patches, operands = code.read(Patches, code.arguments[0]), code.pointer(code.arguments[1])
+        image, target = (code.pointer(operands[index], _FLOAT) for index in range(2))
+        first, count = share(code.arguments[2], patches.blocks, patches.number)
+        target += first * patches.row
+        _transform_patches(code, patches, image, target, first, count, gradient=gradient)
 
 
 def winograd(module: Module, activation: str | None) -> None:
@@ -139,18 +192,16 @@ def winograd(module: Module, activation: str | None) -> None:
         x, weights, bias, residual, y, workspace = (
             code.pointer(operands[index], _FLOAT) for index in range(6)
         )
-        tile, slot = code.arguments[2:]
-        group, block = divmod(tile, plan.blocks)
-        first, patches = share(block, plan.blocks, plan.patches)
-        shared = plan.transforms_input.ne(plan.multiplies)
-        inputs = workspace + shared.select(first * plan.input_row, slot * plan.input_slot)
+        (tile, slot), patches = code.arguments[2:], plan.patches
+        group, block = divmod(tile, patches.blocks)
+        first, count = share(block, patches.blocks, patches.number)
+        shared = plan.input_slot.eq(0)
+        inputs = workspace + shared.select(first * patches.row, slot * plan.input_slot)
         sums = workspace + plan.sums_offset + slot * plan.sums_slot
-        with code.when(plan.transforms_input.ne(0)):
-            _input_patches(code, plan, x, inputs, first, patches)
-        with code.when(plan.multiplies.eq(0)):
-            code.give()
+        with code.when(~shared):
+            _transform_patches(code, patches, x, inputs, first, count, gradient=False)
 
-        multiplier = Multiplier(code, code.pointer(code.arguments[0]), _FLOAT, patches)
+        multiplier = Multiplier(code, code.pointer(code.arguments[0]), _FLOAT, count)
         width, panel_stride = plan.kernels.columns, plan.weight_plane * POINTS
         panel, panels = share(group, plan.column_groups, (plan.outputs + width - 1) // width)
         end = ((panel + panels) * width).at_most(plan.outputs)
@@ -161,60 +212,59 @@ def winograd(module: Module, activation: str | None) -> None:
             with code.loop(POINTS) as point:
                 b = chunk + point * plan.weight_plane
                 product = Product(
-                    a=Rows((inputs + point * plan.input_plane).address, plan.input_row),
+                    a=Rows((inputs + point * patches.plane).address, patches.row),
                     b=Rows(b.address, width),
                     panel_stride=panel_stride,
-                    depth=plan.inputs,
+                    depth=patches.channels,
                     out=Rows((sums + point * plan.sums_plane).address, plan.chunk_columns),
                 )
-                following = point.eq(POINTS - 1).select(
-                    after.address, (b + plan.weight_plane).address
-                )
+                upcoming = (b + plan.weight_plane).address
+                following = point.eq(POINTS - 1).select(after.address, upcoming)
                 multiplier.by_panels(product, columns, following)
-            with _each_patch(code, plan, first, patches) as (index, *corner):
-                source = sums + index * plan.chunk_columns
-                operands_here = (bias, residual, y)
-                _output_patch(
-                    code, plan, activation, source, corner, column, columns, operands_here
-                )
+            with _each_patch(code, patches, first, count) as (index, *corner):
+                source, images = sums + index * plan.chunk_columns, (bias, residual, y)
+                _output_patch(code, plan, activation, source, corner, column, columns, images)
 
 
 @contextmanager
 def _each_patch(
-    code: Code, plan: Winograd, first: Value, count: Value
+    code: Code, patches: Patches, first: Value, count: Value
 ) -> Iterator[tuple[Value, Value, Value, Value]]:
     """Loop over (index in the block, image, first output row, first output column)."""
-    down, across = ((size + OUTPUT_SIDE - 1) // OUTPUT_SIDE for size in plan.y[:2])
     with code.loop(count) as index:
-        band, column = divmod(first + index, across)
-        image, row = divmod(band, down)
+        band, column = divmod(patches.first + first + index, patches.grid[1])
+        image, row = divmod(band, patches.grid[0])
         yield index, image, row * OUTPUT_SIDE, column * OUTPUT_SIDE
 
 
-def _input_patches(
-    code: Code, plan: Winograd, x: Pointer, inputs: Pointer, first: Value, count: Value
+def _transform_patches(
+    code: Code,
+    patches: Patches,
+    source: Pointer,
+    target: Pointer,
+    first: Value,
+    count: Value,
+    *,
+    gradient: bool,
 ) -> None:
-    lanes = code.form.vector_bytes // _FLOAT.size
-    pixels, halfway = code.stack(WORD, POINTS), code.stack(_FLOAT, POINTS * lanes)
-    with _each_patch(code, plan, first, count) as (index, image, top, left):
-        with code.loop(SIDE) as down, code.loop(SIDE) as across:
-            row, column = top + down - plan.before[0], left + across - plan.before[1]
-            real = row.is_index_of(plan.x.height) & column.is_index_of(plan.x.width)
-            address = (x + plan.x.offset(image, row, column)).address
-            pixels[down * SIDE + across] = real.select(address, plan.zeros)
-        with code.loop(plan.inputs, step=lanes) as channel:
-            with code.loop(SIDE) as across:
-                places = [
-                    code.pointer(pixels[across + down * SIDE], _FLOAT) + channel
-                    for down in range(SIDE)
-                ]
-                for down, value in enumerate(_transform_input([at.load(lanes) for at in places])):
-                    halfway[(across + down * SIDE) * lanes] = value
-            target = inputs + index * plan.input_row + channel
-            with code.loop(SIDE) as row:
-                line = [(halfway + (row * SIDE + at) * lanes).load(lanes) for at in range(SIDE)]
-                for point, value in enumerate(_transform_input(line)):
-                    target[(row * SIDE + point) * plan.input_plane] = value
+    transform = _transform_output_gradient if gradient else _transform_input
+    side, pixels = OUTPUT_SIDE if gradient else SIDE, code.stack(WORD, POINTS)
+    with _each_patch(code, patches, first, count) as (index, image, top, left):
+        with code.loop(side) as down, code.loop(side) as across:
+            y, x = top + down - patches.before[0], left + across - patches.before[1]
+            real = y.is_index_of(patches.image.height) & x.is_index_of(patches.image.width)
+            address = (source + patches.image.offset(image, y, x)).address
+            pixels[down * side + across] = real.select(address, patches.zeros)
+        with code.loop(patches.channels, step=code.form.vector_bytes // _FLOAT.size) as channel:
+
+            def place(number: Value) -> Pointer:
+                return code.pointer(pixels[number], _FLOAT) + channel
+
+            def store(row: Value, column: int, value: Value) -> None:
+                point = row * SIDE + column
+                target[index * patches.row + channel + point * patches.plane] = value
+
+            _down_then_across(code, transform, side, place, store)
 
 
 def _output_patch(
@@ -228,30 +278,25 @@ def _output_patch(
     operands: Sequence[Pointer],
 ) -> None:
     lanes, (bias, residual, y) = code.form.vector_bytes // _FLOAT.size, operands
-    halfway = code.stack(_FLOAT, OUTPUT_SIDE * SIDE * lanes)
     height, width = (plan.y.height - corner[1]).at_most(OUTPUT_SIDE), plan.y.width - corner[2]
     with code.loop(columns, step=lanes) as column:
         channel = first_column + column
-        with code.loop(SIDE) as across:
-            line = [
-                (sums + (across + down * SIDE) * plan.sums_plane + column).load(lanes)
-                for down in range(SIDE)
-            ]
-            for down, value in enumerate(_transform_output(line)):
-                halfway[(across + down * SIDE) * lanes] = value
         shift = code.variable(code.constant(0, _FLOAT.storage, lanes))
         with code.when(bias.address.ne(0)):
             shift.value = (bias + channel).load(lanes)
-        with code.loop(height) as row:
-            line = [(halfway + (row * SIDE + at) * lanes).load(lanes) for at in range(SIDE)]
-            for step, value in enumerate(_transform_output(line)):
-                pixel = (corner[0], corner[1] + row, corner[2] + step)
-                with code.when(width > step):
-                    total = code.variable(value + shift.value)
-                    with code.when(residual.address.ne(0)):
-                        total.value += (residual + plan.residual.offset(*pixel) + channel).load(
-                            lanes
-                        )
-                    target = y + plan.y.offset(*pixel) + channel
-                    target.store(activate(total.value, activation))
-                    (target + plan.y.pixel_stride * OUTPUT_SIDE).prefetch()
+
+        def place(point: Value) -> Pointer:
+            offset: Value = column + point * plan.sums_plane
+            return sums + offset
+
+        def store(down: Value, across: int, value: Value) -> None:
+            pixel = (corner[0], corner[1] + down, corner[2] + across)
+            with code.when(width > across):
+                total = code.variable(value + shift.value)
+                with code.when(residual.address.ne(0)):
+                    total.value += (residual + plan.residual.offset(*pixel) + channel).load(lanes)
+                target = y + plan.y.offset(*pixel) + channel
+                target.store(activate(total.value, activation))
+                (target + plan.y.pixel_stride * OUTPUT_SIDE).prefetch()
+
+        _down_then_across(code, _transform_output, SIDE, place, store, height)
