@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
-from hal_core.contract import ConvProblem, Entry, ceil_div
+from hal_core.contract import ConvProblem, Entry, ceil_div, pad_up
 from hal_cuda.entries.elementwise import weight_packing
+from hal_cuda.entries.geometry import window_settings
 from hal_cuda.entries.kernel import (
     WIDEST_ACCESS,
     Kernel,
     allows_vectors,
     divisor,
-    epilogue_settings,
     vector_width,
 )
 
@@ -27,7 +27,7 @@ _WIDEST_WINDOW = 16
 _THREADS_TO_FILL = 256  # for each multiprocessor
 _TAPS_THEN_CHANNELS = (2, 3, 1, 0)
 # Rows, columns and most channels that a thread takes, best first where there is work enough.
-_TILES = ((2, 2, 8), (7, 2, 4), (2, 2, 4), (1, 2, 4), (1, 1, 4))
+_TILES = ((7, 2, 4), (2, 2, 8), (2, 2, 4), (1, 2, 4))
 _CHANNELS_FIRST_TILES = ((7, 1, 1), (4, 1, 1), (1, 1, 1))
 
 
@@ -36,10 +36,13 @@ def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
     if not _fits(problem):
         return
     packing = weight_packing(context, problem.w, _TAPS_THEN_CHANNELS, problem.flip)
+    height = problem.y.shape[2]
     kernels = {}
     for tile in _TILES if problem.x.strides[1] == 1 else _CHANNELS_FIRST_TILES:
-        if tile[0] * tile[1] > 8 and math.prod(problem.w.shape[2:]) > 9:
-            continue  # it would take seconds to compile
+        rows, columns, _ = tile
+        slow_to_compile = rows * columns > 8 and math.prod(problem.w.shape[2:]) > 9
+        if slow_to_compile or (2 < rows < height and pad_up(height, rows) > 1.25 * height):
+            continue
         kernel = depthwise_kernel(problem, *tile)
         kernels["depthwise_{ROWS}x{COLUMNS}x{VECTOR}".format(**kernel.settings)] = kernel
     enough = context.multiprocessors * _THREADS_TO_FILL // _THREADS
@@ -47,17 +50,6 @@ def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
     for name, kernel in kernels.items():
         rank = 70 if name == best else 30
         yield Entry(name=name, rank=rank, packing=packing, build=partial(kernel.build, context))
-
-
-def geometry_settings(problem: ConvProblem) -> dict[str, object]:
-    """Return the settings of a kernel that has its window and its epilogue compiled in."""
-    named = {"TAPS": problem.w.shape[2:], "STRIDE": problem.stride, "DILATION": problem.dilation}
-    settings = epilogue_settings(
-        problem.y, problem.bias, problem.residual is not None, problem.activation
-    )
-    for name, (down, along) in named.items():
-        settings |= {f"{name}_H": down, f"{name}_W": along}
-    return settings
 
 
 def depthwise_kernel(problem: ConvProblem, rows: int, columns: int, most: int) -> Kernel:
@@ -77,7 +69,7 @@ def depthwise_kernel(problem: ConvProblem, rows: int, columns: int, most: int) -
     return Kernel(
         file="conv_depthwise",
         settings={
-            **geometry_settings(problem),
+            **window_settings(problem),
             "CHANNELS_LAST": x.strides[1] == 1,
             "ROWS": rows,
             "COLUMNS": columns,

@@ -9,9 +9,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from hal_core.contract import ConvProblem, Entry, Packing, ceil_div, pad_up
-from hal_cuda.entries.conv_depthwise import geometry_settings
 from hal_cuda.entries.conv_tiled import suits_tensor_cores
 from hal_cuda.entries.elementwise import flipped
+from hal_cuda.entries.geometry import window_settings
 from hal_cuda.entries.kernel import Kernel, divisors
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def few_channels_kernel(problem: ConvProblem, rows: int) -> Kernel:
     return Kernel(
         file="conv_few_channels",
         settings={
-            **geometry_settings(problem),
+            **window_settings(problem),
             "CHANNELS": x.shape[1],
             "ROWS": rows,
             "GROUPS": groups,

@@ -92,12 +92,11 @@ def tiled_kernel(problem: ConvProblem, tiling: Tiling) -> Kernel:
     column_tiles = ceil_div(filters, tiling.columns)
     warps = tiling.threads // 32
     narrow = tiling.warp_groups or tiling.columns % 64 or tiling.rows >= 32 * warps
-    # Asking for as many resident blocks as the sums and the residual leave room for
-    # keeps the compiler from spending registers that would halve their number.
+    # Asking for as many resident blocks as the sums, the residual and the addresses leave room
+    # for keeps the compiler from spending registers that would halve their number.
     sums = tiling.rows * tiling.columns // tiling.threads
-    registers = (
-        sums + (sums // 2 if problem.residual else 0) + (32 if is_pointwise(problem) else 56)
-    )
+    addresses = 32 if is_pointwise(problem) else 56
+    registers = sums + (sums // 2 if problem.residual else 0) + addresses
     resident = min(
         _REGISTERS // (registers * tiling.threads), _SHARED_BYTES // (ring_bytes + inbox_bytes)
     )
@@ -139,10 +138,11 @@ def _small_tilings(context: CudaContext, problem: ConvProblem) -> list[Tiling]:
     units, slices = context.multiprocessors, ceil_div(depth, _SLICE)
     widths = [32, 64] if filters > 32 else [32]
     tiles = {width: ceil_div(pixels, 64) * ceil_div(filters, width) for width in widths}
-    whole = [Tiling(64, width, 128, 4) for width in widths[:: -1 if tiles[32] > units else 1]]
+    # Wide tiles read less, so they come first once there are enough of them.
+    whole = [Tiling(64, width, 128, 4) for width in sorted(widths, reverse=tiles[32] > units)]
     split = []
     if context.has_clusters and slices >= 6:
-        for width in widths[:: -1 if tiles[32] > units * 0.6 and slices >= 32 else 1]:
+        for width in sorted(widths, reverse=tiles[32] > units * 0.6 and slices >= 32):
             counts = [count for count in (8, 4, 2) if tiles[width] * count <= 2 * units]
             split += [Tiling(64, width, 128, 6, count) for count in counts[:2]]
     return split + whole if slices >= 16 or tiles[32] <= units // 4 else whole + split
@@ -158,6 +158,7 @@ def _large_tilings(context: CudaContext, problem: ConvProblem) -> list[Tiling]:
         64: [Tiling(128, 64, 128, 3), Tiling(64, 64, 128, 4)],
         32: [Tiling(128, 32, 128, 3), Tiling(256, 32, 256, 3)],
     }
+    # Taller tiles read less, so they come first once there are enough of them.
     if pixels * filters >= 128 * 128 * 2.5 * units and depth >= 256 and problem.residual is None:
         by_width[128].reverse()
     if ceil_div(pixels, 128) * ceil_div(filters, 96) < 2 * units:

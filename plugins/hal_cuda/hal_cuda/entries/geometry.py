@@ -1,4 +1,4 @@
-"""Problems of few spatial axes, restated with as many as a kernel has."""
+"""The geometry of convolution and pooling, in the forms that the kernels take."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from hal_core.contract import ConvProblem, TensorSpec
+from hal_cuda.entries.kernel import epilogue_settings
 
 _Item = TypeVar("_Item")
 
@@ -47,3 +48,14 @@ def is_pointwise(problem: ConvProblem) -> bool:
         and set(problem.stride) == {1}
         and not any(before for before, _ in problem.padding)
     )
+
+
+def window_settings(problem: ConvProblem) -> dict[str, object]:
+    """Return the settings of a kernel that has its window and its epilogue compiled in."""
+    named = {"TAPS": problem.w.shape[2:], "STRIDE": problem.stride, "DILATION": problem.dilation}
+    settings = epilogue_settings(
+        problem.y, problem.bias, problem.residual is not None, problem.activation
+    )
+    for name, (down, along) in named.items():
+        settings |= {f"{name}_H": down, f"{name}_W": along}
+    return settings

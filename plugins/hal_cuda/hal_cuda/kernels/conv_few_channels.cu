@@ -20,7 +20,7 @@ constexpr int TAPS = TAPS_H * TAPS_W, STEPS = (TAPS + 3) / 4, TILE_ROWS = THREAD
 constexpr int PATCH_H = (TILE_ROWS - 1) * STRIDE_H + (TAPS_H - 1) * DILATION_H + 1;
 constexpr int PATCH_W = 15 * STRIDE_W + (TAPS_W - 1) * DILATION_W + 1;
 
-constexpr int RESIDENT = ROWS * GROUPS > 2 ? 4 : 6;
+constexpr int RESIDENT = ROWS * GROUPS > 2 ? 4 : 8;  // blocks; it caps the registers
 
 // Lays the weights out as Weights[group][step][pair of tiles][lane]. A block packs one group.
 extern "C" __global__ void __launch_bounds__(THREADS) pack(const T* w, T* packed, Sizes sizes) {
@@ -118,7 +118,8 @@ conv_few_channels(const T* x, const T* w, const BIAS* bias, const T* residual, T
     if (filter >= (Index)sizes.filters) break;
 #pragma unroll
     for (int i = 0; i < ROWS * 2; i++) {
-      const Index row = first_row + warp * ROWS + i / 2, column = first_column + i % 2 * 8 + lane / 4;
+      const Index row = first_row + warp * ROWS + i / 2;
+      const Index column = first_column + i % 2 * 8 + lane / 4;
       if (row >= (Index)sizes.y_height || column >= (Index)sizes.y_width) continue;
       const Index pixel = (image * (Index)sizes.y_height + row) * (Index)sizes.y_width + column;
       const Index place = pixel * (Index)sizes.filters + filter;

@@ -63,7 +63,9 @@ __device__ inline bool find_output(Point& output, Point input, Point tap, const 
 
 __device__ inline Sum dot(const T* a, Index a_step, const T* b, Index b_step, Index count) {
   Sum sum = 0;
-  for (Index i = 0; i < count; i++) sum += convert<Sum>(a[i * a_step]) * convert<Sum>(b[i * b_step]);
+  for (Index i = 0; i < count; i++) {
+    sum += convert<Sum>(a[i * a_step]) * convert<Sum>(b[i * b_step]);
+  }
   return sum;
 }
 
@@ -105,7 +107,8 @@ backward_data(const T* y, const T* w, T* x, Sizes sizes) {
     Point tap(number, sizes.w_shape), output;
     if (!find_output(output, input, tap, sizes)) continue;
     sum += dot(y + output.offset(image, first_filter, sizes.y), sizes.y[1],
-               w + sizes.w_start + tap.offset(first_filter, in_group, sizes.w), sizes.w[0], filters);
+               w + sizes.w_start + tap.offset(first_filter, in_group, sizes.w), sizes.w[0],
+               filters);
   }
   x[input.offset(image, channel, sizes.x)] = convert<T>(sum);
 }

@@ -1,9 +1,9 @@
 // Half-precision convolution of dense channels-last images, as a matrix product on tensor cores.
 //
 // Its rows are output pixels, its columns filters, and its depth runs over taps and channels. A
-// block makes ROWS x COLUMNS of it, 64 of the depth at a time, through a ring of STAGES buffers that
-// asynchronous copies fill. Where that gives too few blocks, SPLIT blocks of one cluster share the
-// depth, and add up their sums in a fixed order through each other's shared memory.
+// block makes ROWS x COLUMNS of it, 64 of the depth at a time, through a ring of STAGES buffers
+// that asynchronous copies fill. Where that gives too few blocks, SPLIT blocks of one cluster share
+// the depth, and add up their sums in a fixed order through each other's shared memory.
 
 #include "fragments.cuh"
 
@@ -75,7 +75,8 @@ struct Loader {
 #pragma unroll
     for (int i = 0; i < W_ROWS; i++) {
       const bool present = !deep && w_start[i] >= 0;
-      copy_async(stage + (ROWS + i * LOADED) * 128, w + (present ? w_start[i] + depth : 0), present);
+      const Index place = present ? w_start[i] + depth : 0;
+      copy_async(stage + (ROWS + i * LOADED) * 128, w + place, present);
     }
   }
 };

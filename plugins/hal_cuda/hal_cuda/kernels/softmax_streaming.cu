@@ -62,7 +62,10 @@ softmax_streaming(const T* x, const T* dy, T* y, Summary* summaries, Sizes sizes
       dys[i] = BACKWARD && place < end ? dy[start + place * inner] : T{};
     }
 #pragma unroll
-    for (int i = 0; i < HELD; i++) part.x[i] = convert<Sum>(xs[i]), part.dy[i] = convert<Sum>(dys[i]);
+    for (int i = 0; i < HELD; i++) {
+      part.x[i] = convert<Sum>(xs[i]);
+      part.dy[i] = convert<Sum>(dys[i]);
+    }
     return part.summarise();
   };
 
