@@ -51,7 +51,8 @@ class Predictors:
             needs = {"num_cpus": 0, **hal_ray.device_options(resource)}
         if not count:
             raise hal.DeviceNotFoundError(f"The cluster has no {resource}. Choose with --resource.")
-        actor = ray.remote(max_restarts=RETRIES, max_task_retries=RETRIES, **needs)(predictor)
+        needs |= {"max_restarts": RETRIES, "max_task_retries": RETRIES}
+        actor: Any = ray.remote(**needs)(predictor)
         self._model = ray.put(model)  # Held, or a restarted actor would find it gone.
         self.actors = [actor.remote(self._model) for _ in range(count)]
 

@@ -16,7 +16,7 @@ _RESOURCES = "RAY_OVERRIDE_RESOURCES"
 _BUILT_IN = "GPU"  # It has arguments of its own, and is refused among `resources`.
 
 
-def node_resources() -> dict[str, int]:
+def node_resources() -> dict[str, float]:
     """Return this node's accelerators for `ray.init(resources=...)`, such as `{"MLU": 8}`.
 
     "GPU" is left out, since Ray counts those itself and refuses the name there. For a resource
