@@ -44,7 +44,8 @@ class Predictors:
 
     def __init__(self, model: onnx.ModelProto, resource: str, predictor: type = Predictor) -> None:
         if resource == "CPU":  # One a node, since hal uses all of its cores.
-            count = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
+            nodes = ray.nodes()  # type: ignore[no-untyped-call]
+            count = sum(node["Alive"] and "CPU" in node["Resources"] for node in nodes)
             needs: dict[str, Any] = {"num_cpus": 1, "scheduling_strategy": "SPREAD"}
         else:
             count = int(ray.cluster_resources().get(resource, 0))
