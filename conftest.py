@@ -10,6 +10,9 @@ import pytest
 
 _USER_SETTINGS = ("HAL_DEVICE", "HAL_LEASE", "HAL_SIM_DEVICES", "HAL_SIM_VISIBLE_DEVICES")
 
+# Set before NumPy loads: BLAS threads that spin would take the other workers' cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 
 def pytest_configure(config):
     for name in _USER_SETTINGS:
