@@ -83,7 +83,10 @@ class DeviceContext(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer:
-        """Take `nbytes` (> 0) from the driver, or raise OutOfMemoryError. The core pools them."""
+        """Take `nbytes` (> 0) from the driver, or raise OutOfMemoryError.
+
+        The core pools allocations, but never splits one between tensors that it orders apart.
+        """
 
     @abstractmethod
     def free(self, buffer: Buffer) -> None:

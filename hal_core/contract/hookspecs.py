@@ -57,7 +57,10 @@ def hal_open_device(info: DeviceInfo) -> DeviceContext:
 
 @hookspec(firstresult=True)
 def hal_create_stream(context: DeviceContext, priority: int) -> NativeStream:
-    """Create an in-order stream that waits for no other. `priority` is within the range."""
+    """Create an in-order stream that waits for no other. `priority` is within the range.
+
+    Any stream may later be asked for a timed event.
+    """
 
 
 @hookspec(firstresult=True)

@@ -24,7 +24,8 @@ class NativeEvent(ABC):
     """Once reached: why work between the stream's previous event and this one failed, if it did.
 
     The stream goes on after such a failure. The core reads this on every event, also on those
-    that it never queried because a later one was reached.
+    that it never queried because a later one was reached. It never writes it, so a subclass may
+    make it a property.
     """
 
     @abstractmethod
