@@ -89,6 +89,13 @@ def test_large_transposed_copies_equal_numpys(cpu, order):
     assert np.array_equal(hal.copy(x, order="C").numpy(), x)
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_padding_too_wide_for_32_bit_coordinates_leaves_the_centre_tap(channels_last):
+    x, w = draw((2, 16, 5, 9), channels_last), draw((16, 16, 3, 3), channels_last)
+    expected = np.einsum("nchw,oc->nohw", x.astype(np.float64), w[:, :, 1, 1])
+    check_every_entry(expected, hal.conv, x, w, dilation=1 << 20, padding=1 << 20)
+
+
 def test_staged_images_are_convolved_a_few_at_a_time(cpu):
     x, w = draw((7, 16, 100, 100)), draw((16, 16, 3, 3))
     settings = {"stride": [1, 1], "padding": [(1, 1)] * 2, "dilation": [1, 1]}

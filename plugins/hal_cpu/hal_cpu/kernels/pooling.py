@@ -101,5 +101,6 @@ def _reduce(
             total.value += part.value
     if not average:
         return [total.value for total in totals]
-    divisor = (window[0].counted * window[1].counted * window[2].counted).cast("sitofp", scalar)
+    counts = [taps.counted.cast("sitofp", scalar) for taps in window]
+    divisor = counts[0] * counts[1] * counts[2]
     return [total.value / divisor for total in totals]
