@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,17 +15,31 @@ from hal_core.contract import BackendUnavailableError
 CLOCK_SM: int = pynvml.NVML_CLOCK_SM
 
 
+_lock = threading.RLock()
+_initialised = False
+
+
 @contextmanager
 def session() -> Iterator[None]:
-    """Keep NVML initialised. It is shut down again, so that a forked child inherits nothing."""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError as error:
-        raise _unavailable(error) from error
-    try:
+    """Make NVML ready for `ask`. It stays so afterwards, since starting it is slow."""
+    global _initialised
+    with _lock:
+        if not _initialised:
+            try:
+                pynvml.nvmlInit()
+            except pynvml.NVMLError as error:
+                raise _unavailable(error) from error
+            _initialised = True
         yield
-    finally:
-        ask("nvmlShutdown")
+
+
+def shut_down() -> None:
+    """Close NVML until the next session."""
+    global _initialised
+    with _lock:
+        if _initialised:
+            _initialised = False
+            ask("nvmlShutdown")
 
 
 def ask(function: str, *args: object) -> Any:
@@ -52,4 +68,21 @@ def _unavailable(error: Any) -> BackendUnavailableError:
         fix="Make `nvidia-smi` work: load or reinstall the driver; check access to /dev/nvidia*.",
         # A machine without a card often has the libraries, but never a loaded driver.
         hardware_present=error.value != pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
+    )
+
+
+def _before_fork() -> None:
+    """A child must inherit neither NVML's open devices nor a session of another thread."""
+    _lock.acquire()
+    shut_down()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=lambda: _lock.release(), after_in_child=_renew_lock
     )

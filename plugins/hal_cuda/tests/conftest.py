@@ -14,6 +14,7 @@ import pynvml
 import pytest
 
 import hal_core as hal
+from hal_cuda.nvml import shut_down
 
 GIB = 1 << 30
 
@@ -43,6 +44,7 @@ class FakeNvml:
         self.cuda = 13000
         self.init_error = None
         self.sessions = 0
+        self.starts = 0
 
     def add(self, number, **facts):
         facts.setdefault("bus", len(self.cards))
@@ -62,6 +64,7 @@ class FakeNvml:
         if self.init_error:
             raise pynvml.NVMLError(self.init_error)
         self.sessions += 1
+        self.starts += 1
 
     def _shutdown(self):
         self.sessions -= 1
@@ -115,6 +118,7 @@ def _uuid(number):
 @pytest.fixture
 def nvml(monkeypatch):
     """A machine with a driver and CuPy, to which a test adds cards."""
+    shut_down()
     fake = FakeNvml()
     fake.install(monkeypatch)
     find = importlib.util.find_spec
@@ -126,7 +130,7 @@ def nvml(monkeypatch):
     for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CUDA_MPS_PIPE_DIRECTORY"):
         monkeypatch.delenv(name, raising=False)
     yield fake
-    assert fake.sessions == 0, "NVML was left initialised"
+    shut_down()
 
 
 @pytest.fixture

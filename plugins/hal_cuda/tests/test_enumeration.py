@@ -1,4 +1,5 @@
 import importlib.util
+import os
 
 import pynvml
 import pytest
@@ -172,6 +173,27 @@ def test_a_missing_or_broken_driver_has_a_reason_and_a_fix(nvml, code, reason, h
         hal_enumerate_devices()
     assert error.value.fix
     assert error.value.hardware_present == hardware_present
+
+
+def test_nvml_is_started_once_for_the_list_and_the_loads(nvml):
+    nvml.add(1)
+    nvml.add(2)
+    assert [hal_device_usage(info).utilization for info in hal_enumerate_devices()] == [0, 0]
+    assert nvml.starts == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_inherits_no_open_nvml_and_both_sides_can_use_it(nvml):
+    card = nvml.add(1)
+    assert uuids() == [card.uuid]
+    child = os.fork()
+    if child == 0:
+        try:
+            os._exit(0 if nvml.sessions == 0 and uuids() == [card.uuid] else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    assert uuids() == [card.uuid]
 
 
 def test_an_old_driver_is_named(nvml):

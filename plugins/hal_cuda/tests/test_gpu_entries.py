@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -87,6 +88,27 @@ def test_rectifying_while_rounding_keeps_special_values(gpu, dtype, activation, 
     np.testing.assert_array_equal(y.numpy()[0, 3, 3].astype(np.float32), values.clip(0, cap))
 
 
+@pytest.mark.parametrize(
+    "dtype", [np.float16, hal.bfloat16, np.float32], ids=["f16", "bf16", "f32"]
+)
+@pytest.mark.parametrize(("groups", "filters"), [(32, 32), (4, 32), (1, 16)])
+def test_every_engine_keeps_a_long_weight_gradient_in_float32(gpu, dtype, groups, filters):
+    x, dy = normal(2, 150, 150, 32, dtype=dtype), normal(2, 150, 150, filters, dtype=dtype)[::-1]
+    shape = (filters, 32 // groups, 3, 3)
+    x, dy = np.moveaxis(x, -1, 1), np.moveaxis(dy.copy(), -1, 1)
+    expected = reference.conv_backward_weights(x, dy, shape, groups=groups, **PADDED)
+    args, geometry = (gpu.tensor(x), gpu.tensor(dy), shape), {"groups": groups, **PADDED}
+    errors = {}
+    for candidate in hal.plan(hal.conv_backward_weights, *args, **geometry).candidates:
+        with hal.options(entry=candidate.name):
+            result = hal.conv_backward_weights(*args, **geometry).numpy()
+        errors[candidate.name] = reference.relative_error(result, expected)
+    # One rounding of the result, and no more.
+    allowed = max(float(ml_dtypes.finfo(dtype).eps) * 0.6, 1e-4)
+    assert len(errors) > 1
+    assert {name: error for name, error in errors.items() if error > allowed} == {}
+
+
 def test_any_convolution_runs_without_workspace(gpu):
     x, w = normal(2, 6, 9, 22)[..., ::2], normal(4, 3, 3, 2)
     geometry = {"stride": (2, 1), "padding": ((0, 3), (2, 1)), "dilation": (1, 2), "groups": 2}
@@ -117,7 +139,8 @@ def test_threads_share_one_cudnn_layer_on_their_own_streams(gpu):
 def test_a_new_process_captures_the_libraries_work_without_warming_up(python):
     result = python(
         """
-        import numpy as np, hal_core as hal
+        import ml_dtypes
+import numpy as np, hal_core as hal
         gpu = hal.device("cuda")
         x, w = gpu.zeros((2, 8, 6, 6), np.float32), gpu.tensor(np.ones((4, 8, 3, 3), np.float32))
         matrix = gpu.tensor(np.ones((64, 5), np.float32))
@@ -149,7 +172,8 @@ def test_engines_have_the_same_names_in_every_process(gpu, python):
 def test_without_cudnn_a_convolution_warns_and_is_still_right(python):
     result = python(
         """
-        import numpy as np, hal_core as hal
+        import ml_dtypes
+import numpy as np, hal_core as hal
         from cuda import pathfinder
 
         def load(name, load=pathfinder.load_nvidia_dynamic_lib):

@@ -36,6 +36,9 @@ _ALIGNMENT = 16
 _GENERIC_ENGINE = 0  # of a fused graph: hundreds of times slower than a separate epilogue
 # Engines that round float32 to TF32 without any note that says so.
 _UNDECLARED_TF32 = {(Direction.BACKWARD_WEIGHTS, 17)}
+# Likewise, engines whose error in half precision grows with the length of their sums. Two of them
+# say so for float16 only.
+_UNDECLARED_NARROW_SUMS = {(Direction.BACKWARD_WEIGHTS, index) for index in (47, 61, 63)}
 
 
 def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
@@ -80,9 +83,7 @@ def _offer(
     options, limit = problem.options, problem.options.workspace_limit
     found: dict[str, Entry] = {}
     for engine in _engines(context, problem, order, fused):
-        if engine.compiles or engine.has(
-            Note.DOWN_CONVERT_INPUTS, Note.REDUCED_PRECISION_REDUCTION
-        ):
+        if engine.compiles or _loses_precision(problem, engine):
             continue
         entry = _describe(problem, engine)
         if (
@@ -103,6 +104,12 @@ def _offer(
         if len(found) == most:
             break
     return list(found.values())
+
+
+def _loses_precision(problem: ConvProblem, engine: Engine) -> bool:
+    known = (problem.direction, engine.index) in _UNDECLARED_NARROW_SUMS
+    declared = engine.has(Note.DOWN_CONVERT_INPUTS, Note.REDUCED_PRECISION_REDUCTION)
+    return declared or (known and problem.x.dtype.itemsize == 2)
 
 
 def _describe(problem: ConvProblem, engine: Engine) -> Entry:
