@@ -1,0 +1,1 @@
+"""Cambricon MLUs for hal, through Neuware's CNRT, CNDrv, CNDev and CNNL."""

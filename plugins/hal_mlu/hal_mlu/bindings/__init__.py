@@ -1,0 +1,1 @@
+"""Neuware's C interfaces, through ctypes."""

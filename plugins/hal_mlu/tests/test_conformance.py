@@ -1,0 +1,49 @@
+"""The shipped suite and `hal bench --check`, through the unmodified plugin."""
+
+import json
+from fnmatch import fnmatch
+from pathlib import Path
+
+import pytest
+
+SHAPES = Path(__file__).parents[4] / "shared" / "data" / "benchdnn" / "shapes_basic"
+# CNNL has no float64, and tensors past 2**31 elements are declined.
+LACKING = ("*.float64", "large.sparse.*", "large.dense.*", "memory.host_access")
+
+
+def assert_conforms(hal_command, device, only=(), **settings):
+    patterns = [word for pattern in only for word in ("--only", pattern)]
+    ended = hal_command("conformance", device, "--json", *patterns, **settings)
+    assert ended.stdout, ended.stderr
+    results = json.loads(ended.stdout)["results"]
+    wrong = [
+        f"{result['name']} is {result['status']}: {result['detail']}"
+        for result in results
+        if result["status"] == "failed"
+        or (
+            result["status"] == "unsupported"
+            and not any(fnmatch(result["name"], pattern) for pattern in LACKING)
+        )
+    ]
+    assert results and not wrong, "\n".join(wrong)
+    assert ended.returncode == 0
+
+
+def test_the_second_of_two_mlu590_passes_the_whole_suite(hal_command):
+    assert_conforms(hal_command, "mlu:1", CARDS="590,590")
+
+
+def test_an_mlu370_passes_with_new_names_and_other_enums_in_its_header(hal_command):
+    only = ["copies", "events", "elementwise.co*", "elementwise.*.float32", "pool.*.float16"]
+    only += ["conv.same_padding", "softmax.backward.float32", "matmul.bfloat16"]
+    assert_conforms(hal_command, "mlu", only, build="new", CARDS="370")
+
+
+@pytest.mark.skipif(not SHAPES.exists(), reason=f"needs benchdnn's {SHAPES.name}")
+def test_bench_is_right_on_benchdnns_basic_shapes(hal_command):
+    options = ["--check", "--json", "--device", "mlu", "--dir=FWD_B,BWD_D,BWD_W"]
+    ended = hal_command("bench", *options, "--batch", SHAPES)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    results = json.loads(ended.stdout)["results"]
+    assert [result["status"] for result in results] == ["ok"] * (54 * 3)
+    assert all(result["entry"].startswith("mlu:cnnl") for result in results)
