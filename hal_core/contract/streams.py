@@ -72,6 +72,8 @@ class NativeStream(ABC):
     """Each call does its work before it returns. `record` and `wait` are then never called."""
     handle: int | None = None
     """The vendor's own handle, for other libraries."""
+    priority: int | None = None
+    """Of a borrowed stream, if it is known."""
     dlpack_stream: int | None = None
     """What to pass as `stream` to a producer's `__dlpack__` to use its tensor on this stream."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-import operator
+import numbers
 import os
 import re
 
@@ -66,9 +66,9 @@ def find_device(spec: object = "auto") -> DeviceInfo:
     if isinstance(described, DeviceInfo):
         return _as_seen_now(described)
     if not isinstance(spec, str):
-        if isinstance(spec, bool) or not hasattr(spec, "__index__"):
+        if isinstance(spec, bool) or not isinstance(spec, numbers.Integral):
             raise ArgumentError(f"{spec!r} does not name a device. Use {_FORMS}.")
-        return _by_number(operator.index(spec))
+        return _by_number(int(spec))
     text = spec.strip().lower()
     if text == "auto":
         return _automatic()

@@ -7,7 +7,7 @@ from dataclasses import replace
 from hal_core.contract import Options, UnsupportedError
 from hal_core.discovery.lookup import INSTALL_ADVICE
 from hal_core.ops import fallback, store
-from hal_core.ops.plans import Packer, Plan
+from hal_core.ops.plans import Packer, Plan, forget_guesses
 from hal_core.ops.search import Contender, Search
 from hal_core.ops.task import Task
 from hal_core.runtime.host import HOST_INFO
@@ -79,6 +79,7 @@ def _choose(search: Search) -> tuple[Contender | None, str]:
             search.excluded = {c.entry.name: c.excluded for c in trial.seen if c.excluded}
         if winner is not None:
             store.remember(search.device, task.problem, winner.entry.name, winner.seconds or 0.0)
+            forget_guesses(task.problem)
             chosen = winner if trial is search else search.named(winner.entry.name)
         if chosen is not None:
             return chosen, "it was the fastest of those timed that gave the right result"
@@ -112,7 +113,7 @@ def _refusal(name: str, search: Search) -> UnsupportedError:
             f"{name}: the entry {forced!r} cannot do this on {device} ({shapes}).{why} "
             f"The entries on offer are: {', '.join(names) or 'none'}."
         )
-    return UnsupportedError(
-        f"{name}: no entry can do this on {device} ({shapes}).{why} "
-        "With `hal.options(host_fallback=True)` it runs on the host instead."
-    )
+    advice = "With `hal.options(host_fallback=True)` it runs on the host instead."
+    if "over the limit" in why:
+        advice = "Raise workspace_limit, or pass dense operands, which need no copies."
+    return UnsupportedError(f"{name}: no entry can do this on {device} ({shapes}).{why} {advice}")

@@ -10,9 +10,8 @@ from hal_core.contract import ConvProblem, Direction, Options, TensorSpec
 from hal_core.ops import checks
 from hal_core.ops.dispatch import Call, Operand, Operator
 from hal_core.ops.geometry import Axes, Geometry, Padding, Sizes, slide
-from hal_core.ops.options import as_flag
 from hal_core.ops.task import Task
-from hal_core.runtime.layout import Layout, as_integer, as_shape
+from hal_core.runtime.layout import Layout, as_flag, as_integer, as_shape
 from hal_core.runtime.stream import Stream
 from hal_core.runtime.tensor import Tensor
 

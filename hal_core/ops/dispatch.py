@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from hal_core.contract import ArgumentError, BoundedCache, Options, UnsupportedError
+from hal_core.contract import ArgumentError, Options, UnsupportedError
 from hal_core.ops.choice import make_plan
 from hal_core.ops.options import SETTING
-from hal_core.ops.plans import Plan
+from hal_core.ops.plans import Plan, PlanCache
 from hal_core.ops.task import Task
 from hal_core.runtime.aliasing import check_writable, is_same_view, overlap
 from hal_core.runtime.interchange import as_tensor
 from hal_core.runtime.lane import WorkspaceError
 from hal_core.runtime.layout import Layout
-from hal_core.runtime.stream import Stream
 from hal_core.runtime.tensor import Tensor, new_tensor
 
 Operand: TypeAlias = Any
@@ -58,7 +58,7 @@ class Operator:
         in_place: bool = False,
     ) -> None:
         self.name = name
-        self.plans: BoundedCache[tuple[Any, ...], Plan] = BoundedCache(_MOST_PLANS)
+        self.plans: PlanCache[Plan] = PlanCache(_MOST_PLANS)
         self._describe = describe
         self._inputs = inputs
         self._optional = optional
@@ -99,7 +99,6 @@ class Operator:
         self, inputs: tuple[Any, ...], out: Any, stream: Any
     ) -> tuple[tuple[Any, ...], Tensor | None]:
         """Return the inputs and `out` as tensors."""
-        stream = stream if isinstance(stream, Stream) else None
         tensors = tuple(
             None
             if operand is None and name in self._optional
@@ -202,7 +201,12 @@ def _frozen(value: Any) -> Any:
 def plan(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
     """Return the plan of `operation(*args, **kwargs)`, which is not run."""
     module = getattr(operation, "__module__", None) or ""
-    if not module.startswith(__package__ or "") or operation is plan or isinstance(operation, type):
+    runs = module.startswith(__package__ or "") and callable(operation)
+    if (
+        not runs
+        or isinstance(operation, type)
+        or "out" not in inspect.signature(operation).parameters
+    ):
         raise ArgumentError(f"plan: {operation!r} is not an operation of hal, or a `hal.Conv`.")
     found: Plan = operation(*args, **{**kwargs, "stream": PLAN_ONLY})
     return found

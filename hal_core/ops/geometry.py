@@ -144,6 +144,8 @@ def _padding(
         parts = [as_integers(part, "padding") for part in (padding if listed else [padding])]
     except ArgumentError:
         parts = []
+    if rank == 1 and list(map(len, parts)) == [1, 1]:
+        parts = [parts[0] + parts[1]]  # The one axis's pair.
     if len(parts) in (1, rank) and all(
         len(part) in (1, 2) and 0 <= min(part) <= max(part) <= _MOST for part in parts
     ):

@@ -14,7 +14,7 @@ from hal_core.ops.conv import FORWARD_INPUTS, Shapes, describe_forward
 from hal_core.ops.dispatch import PLAN_ONLY, Call, Operand, Operator
 from hal_core.ops.geometry import Axes, Padding, Sizes
 from hal_core.ops.options import SETTING
-from hal_core.ops.plans import Plan
+from hal_core.ops.plans import Plan, PlanCache
 from hal_core.runtime import transfer
 from hal_core.runtime.capturing import forbid_during_capture
 from hal_core.runtime.device import Device
@@ -53,9 +53,8 @@ class Conv:
     ) -> None:
         forbid_during_capture("Making a Conv")
         geometry = (stride, padding, dilation, groups, layout, flip)
-        importing = stream if isinstance(stream, Stream) else None
-        w = as_tensor(w, "Conv: w", importing)
-        bias = None if bias is None else as_tensor(bias, "Conv: bias", importing)
+        w = as_tensor(w, "Conv: w", stream, for_any_stream=True)
+        bias = None if bias is None else as_tensor(bias, "Conv: bias", stream, for_any_stream=True)
         _check_early(w, bias, activation, geometry)
         stream = w.device._stream_or_current(stream)
         self._parameters = copy.deepcopy((activation, *geometry))
@@ -63,7 +62,7 @@ class Conv:
         self._bias = None if bias is None else transfer.duplicate(bias, stream)
         if not stream._lane.synchronous:
             _wait_if_foreign(stream, w, bias)
-        self._plans: BoundedCache[tuple[Any, ...], tuple[Plan, Tensor]] = BoundedCache(_MOST_PLANS)
+        self._plans: PlanCache[tuple[Plan, Tensor]] = PlanCache(_MOST_PLANS)
         self._packed: BoundedCache[object, Tensor] = BoundedCache(_MOST_PACKINGS)
 
     @property
@@ -89,6 +88,11 @@ class Conv:
             x, _, _, residual = inputs
             ready = self._plans.get(_key(x, residual, out)) or self._prepare(inputs, out, stream)
         plan, weights = ready
+        packing = weights._record.writer
+        if packing is not None and packing.failure is not None and weights is not self._w:
+            self._packed.clear()  # One failed packing must not spoil the layer for good.
+            self._plans.clear()
+            plan, weights = self._prepare((x, self._w, self._bias, residual), out, stream)
         try:
             return _LAYER.launch(plan, (x, weights, self._bias, residual), out, stream)
         except WorkspaceError as shortage:

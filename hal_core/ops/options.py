@@ -8,10 +8,9 @@ from contextvars import ContextVar
 from dataclasses import fields, replace
 from typing import Any, TypedDict, Unpack
 
-import numpy as np
-
 from hal_core.contract import ArgumentError, BoundedCache, Options
 from hal_core.contract.sizes import parse_size
+from hal_core.runtime.layout import as_flag
 
 
 class Setting:
@@ -57,13 +56,6 @@ def _applied(changes: dict[str, Any]) -> Iterator[Options]:
         yield merged
     finally:
         SETTING.reset(token)
-
-
-def as_flag(value: object, what: str) -> bool:
-    """Return a true bool, or raise: the text "false" would otherwise count as true."""
-    if isinstance(value, bool | np.bool_) or (type(value) is int and value in (0, 1)):
-        return bool(value)
-    raise ArgumentError(f"{what} is {value!r}, but must be True or False.")
 
 
 def _checked(name: str, value: object) -> object:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import weakref
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
-from hal_core.contract import Problem
+from hal_core.contract import BoundedCache, Problem
 from hal_core.runtime.lane import Step
 from hal_core.runtime.layout import Layout
 
@@ -58,3 +60,27 @@ class Plan:
                 facts.append(f"excluded: {candidate.excluded}")
             lines.append(f"  {candidate.name} ({', '.join(facts)})")
         return "\n".join(lines)
+
+
+_Value = TypeVar("_Value", bound="Plan | tuple[Plan, Any]")
+
+
+class PlanCache(BoundedCache[tuple[Any, ...], _Value]):
+    """Plans by call, each alone or first in a pair. A new tuning result reaches all such caches."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__(capacity)
+        _caches[id(self)] = self
+
+
+_caches: weakref.WeakValueDictionary[int, PlanCache[Any]] = weakref.WeakValueDictionary()
+
+
+def forget_guesses(problem: Problem) -> None:
+    """Drop the plans that were made without tuning for a problem that has now been tuned."""
+    untuned = replace(problem, options=replace(problem.options, tune=False))
+    for reference in _caches.valuerefs():
+        cache: dict[Any, Any] = reference() or {}
+        for key, value in cache.copy().items():
+            if (value[0] if isinstance(value, tuple) else value).problem == untuned:
+                cache.pop(key, None)

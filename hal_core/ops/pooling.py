@@ -8,9 +8,8 @@ from hal_core.contract import PoolKind, PoolProblem, ceil_div
 from hal_core.ops import checks
 from hal_core.ops.dispatch import Call, Operand, Operator
 from hal_core.ops.geometry import Axes, Padding, Sizes, per_axis, slide
-from hal_core.ops.options import as_flag
 from hal_core.ops.task import Task
-from hal_core.runtime.layout import Layout
+from hal_core.runtime.layout import Layout, as_flag
 from hal_core.runtime.stream import Stream
 from hal_core.runtime.tensor import Tensor
 

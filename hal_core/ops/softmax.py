@@ -9,10 +9,9 @@ from typing import Any
 from hal_core.contract import SoftmaxProblem, dense_strides
 from hal_core.ops import checks
 from hal_core.ops.dispatch import Call, Operand, Operator
-from hal_core.ops.options import as_flag
 from hal_core.ops.recipe import densified
 from hal_core.ops.task import Task
-from hal_core.runtime.layout import Layout, as_integer
+from hal_core.runtime.layout import Layout, as_flag, as_integer
 from hal_core.runtime.stream import Stream
 from hal_core.runtime.tensor import Tensor
 

@@ -16,7 +16,14 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hal_core.contract import HalError, HalWarning, Problem, cache_directory, write_cache_file
+from hal_core.contract import (
+    BoundedCache,
+    HalError,
+    HalWarning,
+    Problem,
+    cache_directory,
+    write_cache_file,
+)
 from hal_core.discovery.registry import registry
 
 if TYPE_CHECKING:
@@ -27,6 +34,7 @@ MOST_WINNERS = 4096
 _MOST_BYTES = 1 << 16
 
 _environments: weakref.WeakKeyDictionary[Device, dict[str, Any]] = weakref.WeakKeyDictionary()
+_unstored: BoundedCache[Path, str] = BoundedCache(MOST_WINNERS)
 _warned: set[Path] = set()
 
 
@@ -48,12 +56,14 @@ def directory() -> Path:
 def winner(device: Device, problem: Problem) -> str | None:
     """Return the name of the entry that won for exactly this problem and software."""
     try:
-        if not directory().is_dir():  # Spares those who never tune the loading of libraries.
+        # Spares those who never tune the loading of libraries.
+        if not (_unstored or directory().is_dir()):
             return None
-        found = _read(_path(device, problem))
+        path = _path(device, problem)
     except (OSError, RuntimeError, HalError):
         return None
-    return found.entry if found else None
+    found = _read(path)
+    return _unstored.get(path) or (found.entry if found else None)
 
 
 def remember(device: Device, problem: Problem, entry: str, seconds: float) -> None:
@@ -69,7 +79,10 @@ def remember(device: Device, problem: Problem, entry: str, seconds: float) -> No
     try:
         folder = directory()
         data = json.dumps(record).encode()
-        write_cache_file(_path(device, problem), data, most_files=MOST_WINNERS)
+        path = _path(device, problem)
+        _unstored.put(path, entry)
+        write_cache_file(path, data, most_files=MOST_WINNERS)
+        _unstored.pop(path, None)
     except (OSError, RuntimeError, HalError) as error:
         if folder not in _warned:
             _warned.add(folder)
@@ -130,7 +143,7 @@ def _environment(device: Device) -> dict[str, Any]:
         ]
         _environments[device] = {
             "model": [info.backend, info.name, info.capability, info.compute_units, info.cores],
-            "plugins": {plugin.name: plugin.version for plugin in plugins},
+            "plugins": {plugin.name: plugin.version for plugin in registry().plugins},
             "libraries": {
                 f"{plugin.name}:{library.name}": library.version
                 for plugin in plugins

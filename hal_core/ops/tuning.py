@@ -55,6 +55,8 @@ def fastest(search: Search) -> Contender | None:
     contenders = search.worth_timing()
     if len(contenders) < 2 or any(spec and spec.dtype not in FLOATS for spec in problem.operands):
         return None
+    if getattr(problem, "scalar", None) is not None:
+        return None  # Each number would be a problem of its own, and could overflow the trial.
     try:
         with capturing(None), contextlib.closing(_Trial(search.device, problem)) as trial:
             best = math.inf
@@ -146,7 +148,9 @@ class _Trial:
             if len(operands) < len(problem.operands):
                 periodic = isinstance(problem, ConvProblem) and name in BATCHED
                 self._samples.append(
-                    self._fill(tensor, spec, periodic, random) if tensor and spec else None
+                    self._fill(tensor, spec, periodic, random)
+                    if tensor is not None and spec
+                    else None
                 )
         self._operands = operands
 
@@ -182,7 +186,7 @@ class _Trial:
         assert run is not None
         specs = self._problem.operands
         buffers: list[Any] = [
-            tensor._buffer.at(-spec.extent[0]) if tensor and spec else None
+            tensor._buffer.at(-spec.extent[0]) if tensor is not None and spec else None
             for tensor, spec in zip(self._operands, specs, strict=True)
         ]
         packed_bytes = pad_up(entry.packing.nbytes, 256) if entry.packing else 0

@@ -26,6 +26,15 @@ def forbid_during_capture(what: str, recording: Recording | None = None) -> None
         )
 
 
+def require_capturer(recording: Recording) -> None:
+    """Raise unless the caller opened this capture: others' work would silently join the graph."""
+    if _recording.get() is not recording:
+        raise CaptureError(
+            "Another thread or task is capturing a graph on this stream. Capture on a stream that "
+            "nobody else uses, or submit this work to another."
+        )
+
+
 @contextmanager
 def capturing(recording: Recording | None) -> Iterator[None]:
     """Mark the caller as capturing; None lifts the mark, for the core's own set-up work."""

@@ -26,7 +26,7 @@ from hal_core.runtime.capturing import forbid_during_capture
 from hal_core.runtime.dtypes import as_dtype
 from hal_core.runtime.event import deadline_after, wait_for_lanes
 from hal_core.runtime.kernels import Kernel
-from hal_core.runtime.layout import as_shape, dense_layout
+from hal_core.runtime.layout import as_flag, as_shape, dense_layout
 from hal_core.runtime.opened import OpenDevice
 from hal_core.runtime.ordering import ORDER
 from hal_core.runtime.stream import LaneGroup, Stream
@@ -123,7 +123,12 @@ class Device:
         number = resolve_priority(priority, opened.priority_range, self)
         opened.close_dropped_lanes()
         create = functools.partial(opened.create_stream, number)
-        return Stream(self, LaneGroup(opened, create, profiling=profiling), number, resolved_kind)
+        return Stream(
+            self,
+            LaneGroup(opened, create, profiling=as_flag(profiling, "profiling")),
+            number,
+            resolved_kind,
+        )
 
     def borrow_stream(self, obj: object) -> Stream:
         """Use another library's stream, or a native handle that the caller keeps valid."""
@@ -143,7 +148,9 @@ class Device:
 
             opened.close_dropped_lanes()
             group = self._borrowed.put(handle, LaneGroup(opened, create, shared=True))
-        return Stream(self, group, opened.priority_range.default, StreamKind.IN_ORDER)
+        priority = group.lanes[0].native.priority
+        priority = opened.priority_range.default if priority is None else priority
+        return Stream(self, group, priority, StreamKind.IN_ORDER)
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for every stream. Without a time-out, wait for other libraries' work too."""
@@ -153,6 +160,7 @@ class Device:
         wait_for_lanes(opened, opened.all_lanes(), deadline)
         if deadline is None:
             opened.pool.lift_quarantine()
+            opened.pinned_pool.lift_quarantine()
         opened.close_dropped_lanes()
 
     def tensor(self, array: Any, dtype: Any = None, *, stream: Stream | None = None) -> Tensor:

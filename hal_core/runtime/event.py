@@ -88,6 +88,9 @@ class Event:
         start, end = self._stamp, later._stamp
         if start is None or end is None:
             raise ArgumentError("elapsed: an event has no timing; use `record(timing=True)`.")
+        for operation in (*self._operations, *later._operations):
+            if operation.failure is not None:
+                raise operation.failure.error("elapsed: ")
         if isinstance(start, int) or isinstance(end, int):
             return (self._on_host_clock(end) - self._on_host_clock(start)) / 1e9
         with self.device._open().active():

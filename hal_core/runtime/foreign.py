@@ -48,6 +48,7 @@ class AddressMap:
     def add(self, span: Span, record: Record) -> None:
         """Enter a range's record, unless it is known."""
         self._forget_dead()
+        record.shared = True
         known = self._records.get(span)
         if known is not None and known() is record:
             return

@@ -11,12 +11,12 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from hal_core.contract import ArgumentError, Buffer, CaptureError, NativeGraph, NativeStream
-from hal_core.runtime.capturing import forbid_during_capture
+from hal_core.runtime.capturing import forbid_during_capture, require_capturer
 from hal_core.runtime.event import Event
 from hal_core.runtime.lane import MARKER, Lane, Step
 from hal_core.runtime.layout import Layout
 from hal_core.runtime.ordering import ORDER, Failure, Operation, Record
-from hal_core.runtime.pool import Allocation, Block, block_size
+from hal_core.runtime.pool import Allocation, Block, Claim, block_size, lend
 from hal_core.runtime.tensor import Tensor, new_tensor
 
 if TYPE_CHECKING:
@@ -37,15 +37,17 @@ class Recording:
         self.replay = MARKER
         self._lane = lane
         self._temporaries: dict[Block, Allocation] = {}
-        self._dropped: deque[Block] = deque()
+        self._claims: dict[Block, Claim] = {}
+        self._dropped: deque[Claim] = deque()
         self._spare: list[Block] = []
 
     def new_tensor(self, layout: Layout) -> Tensor:
         """Return an output that the graph owns, in the memory of a dropped one if that fits."""
+        require_capturer(self)
         if not layout.nbytes:
             return new_tensor(layout, None)
         while self._dropped:
-            self._spare.append(self._dropped.popleft())
+            self._spare.append(self._dropped.popleft().block)
         size = layout.block_bytes
         fitting = [block for block in self._spare if size <= block.size <= 16 * size]
         if fitting:
@@ -54,11 +56,13 @@ class Recording:
             self._spare.remove(block)
         else:
             block = self._take(size)
-        loan = Allocation(block, self._dropped, self._temporaries[block])
+        loan, self._claims[block] = lend(block, self._dropped)
+        loan.parent = self._temporaries[block]
         return Tensor(layout, block.buffer, block, loan)
 
     def add(self, calls: Iterable[Call], reads: Iterable[Record], writes: Iterable[Record]) -> None:
         """Record steps, and their accesses taken together."""
+        require_capturer(self)
         for call in calls:
             if call[0].entry.startswith("host:"):
                 forbid_during_capture(f"{call[0].name} on the host", self)

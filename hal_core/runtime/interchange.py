@@ -14,7 +14,7 @@ from hal_core.runtime.aliasing import array_at
 from hal_core.runtime.capturing import forbid_during_capture
 from hal_core.runtime.dtypes import as_dtype
 from hal_core.runtime.lane import MARKER
-from hal_core.runtime.layout import MOST_AXES, as_integer
+from hal_core.runtime.layout import MOST_AXES, as_integer, as_integers
 from hal_core.runtime.ordering import ORDER, Operation, hazards, raise_if_spoiled, wait_for_all
 from hal_core.runtime.tensor import Tensor
 
@@ -36,20 +36,35 @@ def from_dlpack(obj: Any, *, stream: Stream | None = None) -> Tensor:
         return obj
     if isinstance(obj, np.ndarray):
         return _import_array(obj, "from_dlpack: the array")
-    return _import(obj, "from_dlpack: the object", stream, for_any_stream=True)
+    tensor = _import(obj, "from_dlpack: the object", stream, for_any_stream=True)
+    tensor.device._stream_or_current(stream)
+    return tensor
 
 
-def as_tensor(obj: Any, what: str, stream: Stream | None, *, written: bool = False) -> Tensor:
-    """Return an operand as a tensor that one operation on `stream`, or the current one, may use."""
+def as_tensor(
+    obj: Any, what: str, stream: object, *, written: bool = False, for_any_stream: bool = False
+) -> Tensor:
+    """Return an operand as a tensor, for one operation on `stream` or the current one.
+
+    Only that stream waits for the operand's producer, unless `for_any_stream`.
+    """
     if isinstance(obj, Tensor):
         return obj
     if isinstance(obj, np.generic) and not written:
         obj = np.asarray(obj)
     if not isinstance(obj, np.ndarray):
-        return _import(obj, what, stream, for_any_stream=False)
+        return _import(obj, what, stream, for_any_stream=for_any_stream)
     if not written and not _is_addressable(obj):
         obj = np.array(obj, as_dtype(obj.dtype))
-    return _import_array(obj, what)
+    tensor = _import_array(obj, what)
+    _stream_for(tensor.device, stream)._poll()
+    return tensor
+
+
+def _stream_for(device: Device, stream: Any) -> Stream:
+    """Return `stream` if it is this device's. The caller reports one that is not."""
+    is_ours = getattr(stream, "_device", None) is device
+    return device._stream_or_current(stream if is_ours else None)
 
 
 def host_view(tensor: Tensor) -> NDArray[Any]:
@@ -89,6 +104,9 @@ def export(tensor: Tensor, stream: Any, max_version: Any, dl_device: Any, copy: 
 
     forbid_during_capture("Exporting a tensor")
     device, copied = tensor.device, False
+    for name, pair in (("max_version", max_version), ("dl_device", dl_device)):
+        if pair is not None and len(as_integers(pair, f"__dlpack__: {name}")) != 2:
+            raise ArgumentError(f"__dlpack__: {name} is {pair!r}, but must be two integers.")
     if dl_device is not None and tuple(dl_device) == (DLPACK_CPU, 0) and not device._is_host:
         if copy is False:
             raise _NoExportError(f"The tensor is on {device}, so only a copy can be on the CPU.")
@@ -206,7 +224,7 @@ def _device_of(place: tuple[int, int], what: str) -> Device:
     return device_for(found[index])
 
 
-def _import(obj: Any, what: str, stream: Stream | None, *, for_any_stream: bool) -> Tensor:
+def _import(obj: Any, what: str, given: object, *, for_any_stream: bool) -> Tensor:
     if not (hasattr(obj, "__dlpack__") and hasattr(obj, "__dlpack_device__")):
         raise ArgumentError(
             f"{what} is of type {type(obj).__name__}, but must be a tensor, a NumPy array or "
@@ -214,9 +232,7 @@ def _import(obj: Any, what: str, stream: Stream | None, *, for_any_stream: bool)
         )
     try:
         device = _device_of(obj.__dlpack_device__(), what)
-        if stream is not None and not for_any_stream and stream.device is not device:
-            stream = None  # The operation reports this, naming both devices.
-        stream = device._stream_or_current(stream)
+        stream = _stream_for(device, given)
         lane = stream._lane
         consumer = {} if device._is_host else {"stream": lane.native.dlpack_stream}
         try:
@@ -233,8 +249,7 @@ def _import(obj: Any, what: str, stream: Stream | None, *, for_any_stream: bool)
     tensor = foreign.adopt(
         device, found.address, found.shape, found.strides, found.dtype, capsule, found.readonly
     )
-    if lane.pending:
-        lane.poll()  # Lets go of earlier imports, so that their library can reuse the memory.
+    stream._poll()
     if not device._is_host and (for_any_stream or stream._direct is None):
         # Only this lane waits for the producer, so the others must wait for this lane.
         record = tensor._record

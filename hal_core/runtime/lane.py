@@ -202,6 +202,8 @@ class Lane:
         """Forget the parent's threads; the native stream is replaced at its next use."""
         self.lock = threading.RLock()
         self._stale = True
+        if self.profiler is not None:
+            self.profiler.forget()
 
     def _revive(self) -> None:
         self.opened.check()
@@ -209,6 +211,8 @@ class Lane:
             raise BackendError("The stream was closed by another thread during this call.")
         self.native = self._create()
         self._stale = False
+        if self.profiler is not None:
+            self.profiler.restart()
 
     def _catch_up(self) -> None:
         self.poll()
@@ -255,6 +259,8 @@ class Lane:
                 event = self.profiler.measure(step, buffers, workspace)
             if self.synchronous:
                 retire(operation)
+                if self.unreported:
+                    raise_failures([(self, operation.number)])
             else:
                 operation.event = native.record(False) if event is None else event
                 native.flush()
@@ -289,13 +295,16 @@ class Lane:
         if isinstance(error, DeviceLostError):
             self.opened.lose(error)
             return failure
-        try:
-            if operation is not self.last():
+        while not operation.done and operation.event is None:
+            try:
                 with ORDER:
-                    self.pending.append(operation)
-            self._run(operation, waits, MARKER, (), None)
-        except BaseException as second:
-            self.opened.lose(second)
+                    if operation is not self.last():
+                        self.pending.append(operation)
+                self._run(operation, waits, MARKER, (), None)
+            except KeyboardInterrupt:
+                continue  # The first one is about to be raised.
+            except BaseException as second:
+                self.opened.lose(second)
         return failure
 
 

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from hal_core.contract import MAX_ALIGNMENT, ArgumentError, BoundedCache, TensorSpec, dense_strides
 from hal_core.runtime.dtypes import DType
 from hal_core.runtime.pool import block_size
@@ -79,6 +81,13 @@ def memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...
     moving = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]
     by_stride = iter(sorted(moving, key=lambda axis: -abs(strides[axis])))
     return tuple(next(by_stride) if axis in moving else axis for axis in range(len(shape)))
+
+
+def as_flag(value: object, what: str) -> bool:
+    """Return a true bool, or raise: the text "false" would otherwise count as true."""
+    if isinstance(value, bool | np.bool_) or (type(value) is int and value in (0, 1)):
+        return bool(value)
+    raise ArgumentError(f"{what} is {value!r}, but must be True or False.")
 
 
 def as_integer(value: Any, what: str) -> int:

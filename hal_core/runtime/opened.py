@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from collections.abc import Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING
 
 from hal_core.contract import Buffer, DeviceContext, DeviceInfo, DeviceLostError, NativeStream
 from hal_core.discovery.plugin import Plugin
 from hal_core.runtime.launching import Launcher
-from hal_core.runtime.ordering import ORDER
+from hal_core.runtime.ordering import ORDER, Operation
 from hal_core.runtime.pool import MemoryPool
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class OpenDevice:
             self, self._allocate_pinned, context.free_pinned, "pinned host memory"
         )
         self.launcher = context._services = Launcher(self)
+        self.large_upload: Sequence[Operation] = ()
         self.capture_lock = threading.Lock()
         self.capture_stream: NativeStream | None = None
         with self.active():

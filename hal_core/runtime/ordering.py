@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hal_core.contract import BackendError, CaptureError, DeviceLostError, HalError, NativeEvent
 
@@ -51,11 +51,12 @@ class Operation:
 
     __slots__ = ("causes", "done", "event", "failure", "keep", "label", "lane", "number")
 
-    def __init__(self, lane: Lane, number: int, label: str, keep: object) -> None:
+    def __init__(self, lane: Lane, number: int, label: str, keep: Any) -> None:
         self.lane = lane
         self.number = number
         self.label = label
         self.keep = keep
+        """The step, its buffers, and the records that it reads and writes."""
         self.causes: tuple[Operation, ...] = ()
         """The writers of its inputs, whose failures it inherits."""
         self.event: NativeEvent | None = None
@@ -102,7 +103,7 @@ class Operation:
 class Record:
     """The ordering state of one allocation, or of one range of foreign memory."""
 
-    __slots__ = ("__weakref__", "forgiven", "overlaps", "readers", "writer")
+    __slots__ = ("__weakref__", "forgiven", "overlaps", "readers", "shared", "writer")
 
     def __init__(self) -> None:
         self.writer: Operation | None = None
@@ -111,6 +112,8 @@ class Record:
         """A writer from before the pool reused this memory: it orders, but spoils nothing."""
         self.overlaps: tuple[weakref.ref[Record], ...] = ()
         """Other records that share some of its bytes."""
+        self.shared = False
+        """Another library can read it, so a failure to write it must be told to the stream."""
 
     def users(self) -> list[Operation]:
         """Return the operations that may still be using this memory. Hold ORDER."""
@@ -207,7 +210,7 @@ def retire(reached: Operation) -> None:
                     if event is not None and event.failure is not None and not operation.failure:
                         target.lane.report_later(operation.number, operation.fail(event.failure))
                     if inherited is not None:
-                        operation.failure = inherited
+                        _inherit(operation, inherited)
                     released += operation.keep, event
                     operation.keep = operation.event = None
                     operation.causes = ()
@@ -218,6 +221,13 @@ def retire(reached: Operation) -> None:
                 break
             else:
                 targets.pop()
+
+
+def _inherit(operation: Operation, failure: Failure) -> None:
+    if not operation.failure and any(record.shared for record in operation.keep[-1]):
+        description = f"{operation.label} wrote no valid result, because {failure.description}"
+        operation.lane.report_later(operation.number, Failure(description, failure.cause))
+    operation.failure = failure
 
 
 def wait_for_all(operations: Iterable[Operation], deadline: float | None = None) -> bool:

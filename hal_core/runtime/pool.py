@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import gc
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _SMALLEST_BLOCK = 256
 _SMALLEST_CACHE_BYTES = 256 << 20
 _QUARANTINE_BYTES = 256 << 20
+_QUARANTINE_BLOCKS = 512
 _BACKLOG_BYTES = 1 << 30
 _BACKLOG_BLOCKS = 8
 
@@ -59,16 +61,30 @@ class Block(Record):
 class Allocation:
     """The right to use a block, which goes back when this is dropped."""
 
-    __slots__ = ("_returned", "block", "parent")
+    __slots__ = ("__weakref__", "block", "parent")
 
-    def __init__(self, block: Block, returned: deque[Block], parent: object = None) -> None:
-        self.block = block
-        self.parent = parent
-        self._returned = returned
+    block: Block
+    parent: object
 
-    def __del__(self) -> None:
-        # The collector may run this anywhere, even inside the pool, so it only enqueues.
-        self._returned.append(self.block)
+
+class Claim(weakref.ref[Allocation]):
+    """Watches an allocation. It must outlive that, and is then handed to its callback."""
+
+    __slots__ = ("block",)
+
+    block: Block
+
+
+def lend(block: Block, returned: deque[Claim]) -> tuple[Allocation, Claim]:
+    """Return an allocation, and the claim that joins `returned` when it is dropped.
+
+    The collector may do that anywhere, even inside the pool, so it only enqueues. No Python code
+    runs for it, since Ctrl-C would be lost there.
+    """
+    allocation = Allocation()
+    claim = Claim(allocation, returned.append)
+    allocation.block = claim.block = block
+    return allocation, claim
 
 
 class MemoryPool:
@@ -86,7 +102,8 @@ class MemoryPool:
         self._allocate = allocate
         self._free = free
         self._kind = kind
-        self._returned: deque[Block] = deque()
+        self._claims: dict[Block, Claim] = {}
+        self._returned: deque[Claim] = deque()
         self._bins: dict[int, list[Block]] = {}
         self._sizes: list[int] = []
         self._quarantine: list[Block] = []
@@ -98,11 +115,13 @@ class MemoryPool:
             returned = self._returned
             if returned:
                 # In a loop the block just dropped fits, and it is still counted as in use.
-                block = returned.pop()
-                if block.size == size and not block.exported and block.is_ready_for(lane):
+                claim = returned.pop()
+                block = claim.block
+                if block.size == size and not block.shared and block.is_ready_for(lane):
                     block.forgiven = block.writer
-                    return Allocation(block, returned)
-                returned.append(block)
+                    allocation, self._claims[block] = lend(block, returned)
+                    return allocation
+                returned.append(claim)
                 self.collect()
             blocks = self._bins.get(size)
             if blocks and blocks[-1].is_ready_for(lane):
@@ -110,7 +129,8 @@ class MemoryPool:
         found = self._reuse(size, lane, exact) or (None if exact else self._reuse_busy(size))
         if found is not None:
             return found
-        if sum(block.size for block in self._quarantine) > _QUARANTINE_BYTES:
+        waiting = self._quarantine
+        if len(waiting) > _QUARANTINE_BLOCKS or sum(b.size for b in waiting) > _QUARANTINE_BYTES:
             self.lift_quarantine()
         self._trim(max(self.peak_in_use, _SMALLEST_CACHE_BYTES))
         try:
@@ -121,7 +141,8 @@ class MemoryPool:
     def collect(self) -> None:
         """File the blocks that have come back. Hold ORDER."""
         while self._returned:
-            block = self._returned.popleft()
+            block = self._returned.popleft().block
+            del self._claims[block]
             self.in_use -= block.size
             if block.exported:
                 self._quarantine.append(block)
@@ -168,13 +189,15 @@ class MemoryPool:
             blocks = self._bins[block.size] = []
             bisect.insort(self._sizes, block.size)
         blocks.append(block)
+        block.shared = False
 
     def _lend(self, block: Block) -> Allocation:
         block.forgiven = block.writer
         self.in_use = in_use = self.in_use + block.size
         if in_use > self.peak_in_use:
             self.peak_in_use = in_use
-        return Allocation(block, self._returned)
+        allocation, self._claims[block] = lend(block, self._returned)
+        return allocation
 
     def _reuse(self, size: int, lane: Lane | None, exact: bool) -> Allocation | None:
         largest = size if exact else size + size // 2

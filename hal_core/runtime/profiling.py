@@ -47,7 +47,11 @@ class Profiler:
         self._index = index
         self._records = records
         self._raw: deque[tuple[str, str, Any, Any]] = deque()
-        self._origin, self._origin_ns = anchor(lane)
+        self.restart()
+
+    def restart(self) -> None:
+        """Tie the lane's clock to the host's. The lane is idle."""
+        self._origin, self._origin_ns = anchor(self._lane)
 
     def measure(self, step: Step, buffers: Sequence[Any], workspace: Any) -> NativeEvent | None:
         """Run a step between two stamps, and return the second if it is an event."""

@@ -239,6 +239,12 @@ class Stream:
     def _lane(self) -> Lane:
         return self._group.lanes[0]
 
+    def _poll(self) -> None:
+        """Let go of what finished work has borrowed, so that its library can reuse the memory."""
+        for lane in self._open_group.lanes if self._open_group else ():
+            if lane.pending:
+                lane.poll()
+
     def _update_direct(self) -> None:
         plain = self._kind is StreamKind.IN_ORDER and self._recording is None
         self._direct = self._lane if plain and self._open_group else None

@@ -135,7 +135,7 @@ class Tensor:
         return self.shape[0]
 
     def __bool__(self) -> bool:
-        return True
+        raise ArgumentError(f"{self!r} has no truth value. Test `numpy()`, or use `is None`.")
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[place] for place in range(len(self)))

@@ -41,7 +41,7 @@ from hal_core.runtime.tensor import Tensor, new_tensor
 if TYPE_CHECKING:
     from hal_core.runtime.device import Device
 
-_LARGEST_STAGED_BYTES = 64 << 20  # A larger upload is waited for instead of being snapshot.
+_LARGEST_STAGED_BYTES = 64 << 20  # Larger uploads do not go through pinned memory.
 _SPARSEST_DOWNLOAD = 4  # A view with more gaps than this is gathered on the device first.
 
 
@@ -74,8 +74,10 @@ def pinned(device: Device, layout: Layout) -> Tensor:
 def tensor_from(device: Device, source: Any, dtype: Any, stream: Stream) -> Tensor:
     """Implement `Device.tensor`."""
     forbid_during_capture("A copy from the host", stream._recording)
-    array = _as_array(source, "tensor: the array", dtype)
+    array = _as_array(source, "tensor: the array")
     dtype = as_dtype(array.dtype if dtype is None else dtype)
+    if not _holds(dtype, array):
+        raise ArgumentError(f"tensor: the values lie outside the range of {dtype.name}.")
     order = memory_order(array.shape, array.strides)
     layout = dense_layout(device, as_shape(array.shape), dtype, order)
     lane = stream._lane
@@ -155,11 +157,13 @@ def copy_into(destination: Tensor, source: Any, stream: Stream | None) -> Event:
     """Implement `Tensor.copy_from`."""
     check_writable(destination, "copy_from: the destination")
     what = "copy_from: the source"
-    if isinstance(source, np.ndarray) or not hasattr(source, "__dlpack__"):
-        array = _as_array(source, what, None)
-        _check_fit(destination, array.shape, as_dtype(array.dtype))
-        return _upload(destination, array, destination.device._stream_or_current(stream))
-    source = as_tensor(source, what, stream if isinstance(stream, Stream) else None)
+    if not isinstance(source, Tensor):
+        if hasattr(source, "__dlpack__") and not isinstance(source, np.ndarray):
+            source = as_tensor(source, what, stream, for_any_stream=True)
+        if not isinstance(source, Tensor) or source.device._is_host:
+            array = _as_array(source, what)
+            _check_fit(destination, array.shape, as_dtype(array.dtype), array)
+            return _upload(destination, array, destination.device._stream_or_current(stream))
     _check_fit(destination, source.shape, source.dtype)
     # The accelerator's stream does the copy; the user's may be of either device.
     worker = source.device if destination.device._is_host else destination.device
@@ -180,38 +184,48 @@ def copy_into(destination: Tensor, source: Any, stream: Stream | None) -> Event:
     return _upload(destination, download(source), chosen)
 
 
-def _as_array(source: Any, what: str, dtype: Any) -> NDArray[Any]:
-    if isinstance(source, Tensor):
-        return download(source)
-    if not isinstance(source, np.ndarray) and hasattr(source, "__dlpack__"):
-        return download(as_tensor(source, what, None))
-    wanted = None if dtype is None or isinstance(source, np.ndarray) else as_dtype(dtype)
-    try:
-        array = np.asarray(source)
-        if wanted is not None and array.dtype.kind in "biuf":
-            array = np.asarray(source, wanted)  # Refuses integers that do not fit.
-    except (TypeError, ValueError, OverflowError) as error:
-        raise ArgumentError(f"{what} cannot be read as numbers: {error}") from error
-    if array is source and array.size:
-        # Queued work may be writing the array, as the `out` of an operation.
-        record = as_tensor(array, what, None)._record
-        with ORDER:
-            writers = hazards(None, (record,), ())
-        wait_for_all(writers)
-        raise_if_spoiled(record)
-    as_dtype(array.dtype)
+def _as_array(source: Any, what: str) -> NDArray[Any]:
+    """Return the values once queued writes to them have ended, with no copy where possible."""
+    if hasattr(source, "__dlpack__") and not isinstance(source, np.ndarray):
+        tensor = as_tensor(source, what, None, for_any_stream=True)
+        if not tensor.device._is_host:
+            return download(tensor)
+        array = host_view(tensor)
+    else:
+        try:
+            array = np.asarray(source)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise ArgumentError(f"{what} cannot be read as numbers: {error}") from error
+        tensor = as_tensor(array, what, None)
+    with ORDER:
+        writers = hazards(None, (tensor._record,), ())
+    wait_for_all(writers)
+    raise_if_spoiled(tensor._record)
     return array
 
 
-def _check_fit(destination: Tensor, shape: tuple[int, ...], dtype: DType) -> None:
+def _holds(dtype: DType, array: NDArray[Any]) -> bool:
+    """Say whether an integer type has room for these values."""
+    if dtype.kind not in "iu" or not array.size or np.can_cast(array.dtype, dtype):
+        return True
+    limits = np.iinfo(dtype)
+    return bool(limits.min - 1 < array.min().item() and array.max().item() < limits.max + 1)
+
+
+def _check_fit(
+    destination: Tensor, shape: tuple[int, ...], dtype: DType, values: NDArray[Any] | None = None
+) -> None:
     if shape != destination.shape:
         raise ArgumentError(
             f"copy_from: the source has shape {shape}, but the destination {destination.shape}."
         )
-    if destination.dtype not in FLOATS and not np.can_cast(dtype, destination.dtype, "safe"):
+    wanted = destination.dtype
+    if wanted in FLOATS or np.can_cast(dtype, wanted):
+        return
+    if values is None or not {dtype.kind, wanted.kind} <= {"i", "u"} or not _holds(wanted, values):
         raise ArgumentError(
-            f"copy_from: {destination.dtype.name} cannot hold every {dtype.name}. Convert the "
-            "source first, with `astype` or `hal.copy`."
+            f"copy_from: {wanted.name} cannot hold the source's {dtype.name} values. Convert "
+            "them first, with `astype` or `hal.copy`."
         )
 
 
@@ -263,14 +277,24 @@ def _upload(destination: Tensor, array: NDArray[Any], stream: Stream) -> Event:
         staged = pinned(device, on_host)
         _on_host(staged, lambda view: _assign(view, array), writes=True)
         return _copy_across(destination, staged, stream)
+    return _upload_large(destination, array, on_host, stream)
+
+
+def _upload_large(
+    destination: Tensor, array: NDArray[Any], on_host: Layout, stream: Stream
+) -> Event:
+    opened = stream._lane.opened
+    wait_for_all(opened.large_upload)  # One snapshot at a time bounds the memory that they hold.
     source = as_tensor(array, "the array", None)
-    if _lie_alike(on_host, source._layout) and not lane.pending:
+    if _lie_alike(on_host, source._layout) and stream.query():
         event = _copy_across(destination, source, stream)
         wait_for_all(event._operations)
         return event
     _, snapshot = staging.host_mirror(on_host.spec)
     _assign(snapshot, array)
-    return _copy_across(destination, as_tensor(snapshot, "the array", None), stream)
+    event = _copy_across(destination, as_tensor(snapshot, "the array", None), stream)
+    opened.large_upload = event._operations
+    return event
 
 
 def _upload_with_gaps(destination: Tensor, array: NDArray[Any], stream: Stream) -> Event:

@@ -32,6 +32,7 @@ def test_same_lower_puts_the_extra_padding_first(dev):
     x, w = dev.tensor([[[1.0, 2, 3, 4]]]), dev.tensor([[[1.0, 1]]])
     assert hal.conv(x, w, padding="same").numpy().ravel().tolist() == [3, 5, 7, 4]
     assert hal.conv(x, w, padding="same_lower").numpy().ravel().tolist() == [1, 3, 5, 7]
+    assert hal.conv(x, w, padding=(1, 0)).numpy().ravel().tolist() == [1, 3, 5, 7]
 
 
 def test_the_output_lies_in_memory_as_the_input_does(sim):

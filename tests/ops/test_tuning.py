@@ -148,6 +148,7 @@ def test_the_model_and_the_versions_are_part_of_the_key(hal_sim, problem, add_pl
         store._environments.clear()
         return store.winner(device, problem)
 
+    assert found(first) is None
     store.remember(first, problem, "e", 1.0)
     assert found(second) == "e"
     library[0] = "2"
@@ -244,3 +245,25 @@ def test_a_wrong_entry_is_not_used_even_if_no_other_is_right(
         pytest.raises(hal.UnsupportedError, match="wrong"),
     ):
         hal.conv(x[..., ::-1], w)
+
+
+@pytest.mark.filterwarnings("ignore::hal_core.HalWarning")
+@pytest.mark.parametrize("writable", [True, False])
+def test_a_winner_replaces_earlier_guesses(runs, operands, writable, tmp_path, monkeypatch):
+    if not writable:
+        (tmp_path / "file").touch()
+        monkeypatch.setenv("HAL_CACHE_DIR", str(tmp_path / "file"))
+    x, w = operands
+    layer = hal.Conv(w)
+    assert layer.plan(x).entry == "p:slow"
+    with hal.options(tune=True):
+        hal.Conv(w).plan(x)
+    assert layer.plan(x).entry == hal.Conv(w).plan(x).entry == "p:right"
+
+
+@pytest.mark.filterwarnings("error")
+def test_tuning_cannot_fail_a_product_with_an_extreme_number(dev):
+    x = dev.tensor(np.ones(64, "float16"))
+    with hal.options(tune=True):
+        assert np.isnan(hal.multiply(x, float("nan")).numpy()).all()
+        assert np.isposinf(hal.multiply(x, 1e6).numpy()).all()

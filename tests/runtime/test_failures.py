@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import hal_core as hal
-from hal_core.contract import Entry
+from hal_core.contract import Entry, Packing
 
 
 @pytest.fixture
@@ -106,3 +106,34 @@ def test_a_lost_device_raises_from_then_on_and_spares_the_others(hal_sim, sim, x
             use()
     stream.close()
     assert hal_sim.devices[1].zeros(2).numpy().tolist() == [0, 0]
+
+
+def test_a_failure_is_not_carried_silently_into_an_array():
+    cpu = hal.device("cpu")
+    stream, array = cpu.stream(), np.zeros(4, "float32")
+    with stream.capture():
+        never_computed = hal.add(cpu.zeros(4), 1)
+    with pytest.raises(hal.CaptureError, match=r"add .* wrote no valid result"):
+        hal.add(never_computed, 1, out=array)
+    hal.add(never_computed, 1, out=array, stream=stream)
+    with pytest.raises(hal.CaptureError, match="wrote no valid result"):
+        stream.synchronize()
+    cpu.synchronize()
+
+
+def test_a_failed_packing_is_done_again(hal_sim, add_plugin, sim):
+    def copy(source):
+        return lambda stream, buffers, _: stream.copy_on_device(buffers[-1], buffers[source], 8)
+
+    packing = Packing(nbytes=8, build=lambda: copy(0))
+    add_plugin(
+        "p",
+        hal_conv_entries=lambda: [Entry(name="e", rank=9, build=lambda: copy(1), packing=packing)],
+    )
+    stream, x = sim.stream(), sim.tensor([[[1.0]]])
+    layer = hal.Conv(sim.tensor([[[7.0]]]))
+    sim.synchronize()
+    hal_sim.fail_next(stream)
+    with pytest.raises(hal.BackendError, match="pack"):
+        layer(x, stream=stream).numpy()
+    assert layer(x).numpy().item() == 7

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -103,3 +105,15 @@ def test_an_open_or_closed_graph_cannot_be_replayed(dev):
     graph.close()
     with pytest.raises(hal.ArgumentError, match="closed"):
         graph.replay()
+
+
+def test_another_threads_work_does_not_join_a_capture_silently(dev):
+    stream, x = dev.stream(), dev.zeros(4)
+    with (
+        stream.capture() as graph,
+        ThreadPoolExecutor(1) as thread,
+        pytest.raises(hal.CaptureError),
+    ):
+        thread.submit(hal.add, x, 1, out=x, stream=stream).result()
+    graph.replay()
+    assert x.numpy()[0] == 0

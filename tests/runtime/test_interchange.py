@@ -1,5 +1,6 @@
 import ctypes
 import gc
+import time
 import weakref
 
 import numpy as np
@@ -164,3 +165,47 @@ def test_ten_thousand_imports_leave_nothing_behind(dev):
     gc.collect()
     hal.from_dlpack(big)
     assert len(foreign._maps[dev]._records) < 1000
+
+
+@pytest.mark.parametrize("wrap", [lambda a: a, Producer, lambda a: a.view(np.recarray)])
+def test_any_host_array_is_read_after_queued_writes_and_may_then_be_reused(dev, pause, wrap):
+    array, target, stream = np.zeros(4), dev.empty(4, "float64"), dev.stream()
+    pause(array, 0.02, stream)
+    hal.add(array, 1, out=array, stream=stream)
+    assert dev.tensor(wrap(array)).numpy()[0] == 1
+    pause(target, 0.02, stream)
+    target.copy_from(wrap(array), stream=stream)
+    array[:] = 9
+    assert target.numpy()[0] == 1
+
+
+def test_finished_work_lets_go_of_its_arrays_at_the_next_import(dev):
+    stream, array = dev.stream(), np.ones(4)
+    alive = weakref.ref(array)
+    hal.add(array, 1, stream=stream)
+    del array
+    for _ in range(6000):
+        if alive() is not None:
+            time.sleep(0.005)
+            with stream:
+                hal.plan(hal.add, np.ones(4), 1)
+    assert alive() is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", ["tensor", "host", "converting", "layer"])
+def test_a_copy_of_a_torch_tensor_waits_for_torch(way):
+    import torch
+
+    gpu, cpu = hal.device("cuda"), hal.device("cpu")
+    ways = {
+        "tensor": gpu.tensor,
+        "host": cpu.tensor,
+        "converting": lambda source: (t := cpu.empty((1, 1, 1), "float64"), t.copy_from(source))[0],
+        "layer": lambda source: hal.Conv(source)(gpu.tensor([[[1]]], "float32")),
+    }
+    source = torch.zeros(1, 1, 1, device="cuda")
+    assert ways[way](source).numpy().item() == 0  # Compiles all that is needed.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        assert ways[way](source.fill_(7)).numpy().item() == 7

@@ -182,3 +182,10 @@ def test_a_host_that_runs_ahead_does_not_pin_ever_more_memory(hal_sim, sim, monk
     for number in range(100):
         x.copy_from(np.full(1024, number, "float32"), stream=stream)
     assert sim.memory_stats().pinned <= 8 * 4096 and x.numpy()[0] == 99
+
+
+def test_exported_pinned_memory_is_reused_after_a_device_wide_wait(sim):
+    for _ in range(20):
+        sim.pinned(4).numpy(copy=False)
+        sim.synchronize()
+    assert sim.memory_stats().pinned == 256

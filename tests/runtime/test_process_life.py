@@ -9,6 +9,11 @@ a = dev.tensor(np.eye(size, dtype="float32"))
 y = hal.matmul(a, a)
 dev.synchronize()
 def queue_backlog(seconds):
+    if dev.info.backend == "sim":
+        nap = dev.kernel(lambda config, tensor: time.sleep(seconds / 50), "nap")
+        for _ in range(50):
+            nap(y, items=1, stream=stream)
+        return
     with stream.capture() as graph:
         for _ in range(20):
             hal.matmul(a, a, out=y)
@@ -68,8 +73,6 @@ def test_interrupts_at_any_moment_leave_the_ordering_sound(dev, python):
                 y = hal.add(y, x, stream=stream)
             return y.numpy()
         work()
-        import sys
-        sys.unraisablehook = lambda unraisable: None  # An interrupt may land in a finaliser.
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         interrupts = 0
         for turn in range(600):
@@ -136,3 +139,18 @@ in_child(lambda: hal.matmul(a, a, stream=stream).numpy()[0, :2].tolist())
 """
     first, second = python(FORK + BACKLOG.format(name="cpu") + program).stdout.splitlines()
     assert "still queued when the process forked" in first and second == "[1.0, 0.0]"
+
+
+def test_a_profiling_stream_starts_afresh_in_a_child(python):
+    program = """
+stream = dev.stream(profiling=True)
+start = stream.record(timing=True)
+queue_backlog(1000)
+end = stream.record(timing=True)
+stream.reset_profile()
+hal.copy(a, stream=stream)
+in_child(lambda: start.elapsed(end))
+in_child(lambda: (hal.add(a, 1, stream=stream), [record.name for record in stream.profile()])[1])
+"""
+    first, second = python(FORK + BACKLOG.format(name="cpu") + program).stdout.splitlines()
+    assert "still queued when the process forked" in first and second == "['add']"

@@ -132,3 +132,13 @@ def test_a_large_upload_may_be_reused_on_return(dev, pause, busy):
     x = dev.tensor(source, stream=stream)
     source[:] = 0
     assert x.numpy().all()
+
+
+def test_integers_convert_only_where_no_value_is_lost(sim):
+    small = sim.empty(2, "uint8")
+    small.copy_from([1, 255])
+    assert small.numpy().tolist() == [1, 255]
+    for lossy in (np.array([1, 256]), np.array([-1, 1])):
+        for convert in (small.copy_from, lambda values: sim.tensor(values, "uint8")):
+            with pytest.raises(hal.ArgumentError, match="uint8"):
+                convert(lossy)
