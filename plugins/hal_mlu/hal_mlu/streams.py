@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
+import time
 from collections import deque
 from typing import TYPE_CHECKING, Any, cast
 
@@ -15,6 +16,8 @@ from hal_mlu.bindings.status import STILL_RUNNING
 
 if TYPE_CHECKING:
     from hal_mlu.context import MluContext
+
+_SETTLING_SECONDS = 1e-3
 
 
 class MluEvent(NativeEvent):
@@ -106,10 +109,14 @@ class MluStream(NativeStream):
         try:
             if self._closed:
                 return
-            # A queue may go on looking busy for a moment after its last notifier.
+            # A queue may look busy for a moment after its last notifier. If that lasts, the work
+            # is another library's, which has the handle.
             drained = self._owned and reached == self._calls
-            if drained or _has_ended("cnrtQueueQuery", self.handle):
-                _has_ended("cnrtQueueSync", self.handle)
+            deadline = time.perf_counter() + _SETTLING_SECONDS * drained
+            while not _has_ended("cnrtQueueQuery", self.handle):
+                if time.perf_counter() >= deadline:
+                    return
+            _has_ended("cnrtQueueSync", self.handle)
         finally:
             self._lock.release()
 

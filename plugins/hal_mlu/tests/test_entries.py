@@ -2,7 +2,10 @@
 
 import math
 import os
+import shutil
+import tempfile
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -101,15 +104,11 @@ def test_wrong_guesses_are_refused():
     for name in guessed:
         assert "known-answer check" in refused[name] and "cnnl.h" in refused[name], name
     for name in CONVOLUTIONS:
-        assert "cnnlGetConvolution" in refused[name], name
+        assert "cnnlGetConvolution" in refused[name] and "cnnl.h" in refused[name], name
 
 
 @pytest.mark.standin("shuffled-without-include")
 def test_a_header_of_another_release_is_no_licence():
-    import shutil
-    import tempfile
-    from pathlib import Path
-
     with tempfile.TemporaryDirectory() as home:
         enums = Path(__file__).parent / "standin" / "enums"
         shutil.copytree(Path(os.environ["NEUWARE_HOME"], "lib64"), Path(home, "lib"))

@@ -69,6 +69,15 @@ def test_a_stalled_queue_holds_back_its_readers_and_nobody_else(settings):
     assert tripled.numpy().tolist() == [3] * 4
 
 
+def test_an_event_is_not_held_up_by_what_others_queue_behind_it():
+    device = hal.device("mlu")
+    ours = device.stream()
+    event = ours.record(timing=True)
+    with stalled(device, device.borrow_stream(ours.handle)):
+        event.synchronize(timeout=60)
+        assert neuware().cnrtQueueQuery(ctypes.c_void_p(ours.handle)) != 0
+
+
 @pytest.mark.standin(CARDS="370,370")
 def test_another_librarys_device_and_context_are_put_back():
     first, second = hal.devices("mlu")

@@ -60,6 +60,8 @@ _GUESSED = {
 }
 """A wrong one can give wrong results with no error, which is what the known answers are for."""
 
+HEADER_ADVICE = "Some of CNNL's enums had to be guessed: install its development files, for cnnl.h"
+
 
 def value(name: str) -> int:
     """Return the number of `CNNL_<name>`, or raise UnsupportedError."""

@@ -85,7 +85,7 @@ def _refusal(sample: Sample, fault: str) -> BackendError:
     advice = (
         f"Check that {header} belongs to that release; if it does, report this"
         if header
-        else "Some of its enums had to be guessed: install CNNL's development files, for cnnl.h"
+        else enums.HEADER_ADVICE
     )
     return BackendError(
         f"CNNL {cnnl.version()} failed the known-answer check of {sample.what}, so that is "

@@ -10,6 +10,7 @@ import numpy as np
 
 from hal_core.contract import (
     MAX_ALIGNMENT,
+    BackendError,
     BackendUnavailableError,
     DeviceLostError,
     Entry,
@@ -21,6 +22,7 @@ from hal_core.contract import (
     UnsupportedError,
     dense_strides,
 )
+from hal_mlu.bindings import enums
 from hal_mlu.entries import known_answers
 from hal_mlu.entries.known_answers import Call, Sample
 from hal_mlu.entries.session import INT_MAX, Session
@@ -55,6 +57,10 @@ class Method(Generic[_Problem]):
             raise
         except BackendUnavailableError as error:
             return [self._refusal(UnsupportedError(f"{error}. {error.fix}".rstrip(".")))]
+        except BackendError as error:
+            if enums.header_path() is None:
+                error.args = (f"{error} {enums.HEADER_ADVICE}",)
+            return [self._refusal(error)]
         except HalError as error:
             return [self._refusal(error)]
 
