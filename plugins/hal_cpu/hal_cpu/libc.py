@@ -11,11 +11,11 @@ from typing import Any
 _MS_ASYNC = 1
 
 # None of these calls blocks, and keeping the GIL saves waiting to get it back.
-library = ctypes.PyDLL(None, use_errno=True)
+_library = ctypes.PyDLL(None, use_errno=True)
 
 
 def _bind(name: str, result: Any, *arguments: Any) -> Any:
-    function = library[name]
+    function = _library[name]
     function.restype, function.argtypes = result, arguments
     return function
 

@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
-from hal_cpu import host, libc
+from hal_cpu import host
 
 _FORKED_WITHOUT_EXEC = 0x40
 
@@ -39,7 +39,7 @@ def _runtime() -> tuple[Team, ctypes.CDLL] | None:
     try:
         # Looked up through torch's own library, so it is the runtime that torch really calls.
         folder = Path(sys.modules["torch"].__file__ or "").parent
-        torch = type(libc.library)(str(folder / "lib/libtorch_cpu.so"), mode=os.RTLD_NOLOAD)
+        torch = ctypes.PyDLL(str(folder / "lib/libtorch_cpu.so"), mode=os.RTLD_NOLOAD)
         functions = (torch.GOMP_parallel, torch.omp_get_thread_num)
     except (OSError, AttributeError):
         return None
