@@ -55,15 +55,10 @@ if TYPE_CHECKING:
     from hal_core.runtime.stream import Stream
     from hal_core.runtime.stream_settings import Priority, StreamKind
     from hal_core.runtime.tensor import Tensor
-    from hal_core.selection import (
-        Lease,
-        LeaseInfo,
-        best_device,
-        device_from_config,
-        lease,
-        leases,
-        select_device,
-    )
+    from hal_core.selection.config import device_from_config
+    from hal_core.selection.defaults import best_device, select_device
+    from hal_core.selection.leasing import Lease, lease
+    from hal_core.selection.listing import LeaseInfo, leases
 
 __all__ = [
     "Activation",
@@ -159,7 +154,10 @@ _NAMES = {
     "runtime.stream": "Stream",
     "runtime.stream_settings": "Priority StreamKind",
     "runtime.tensor": "Tensor",
-    "selection": "Lease LeaseInfo best_device device_from_config lease leases select_device",
+    "selection.config": "device_from_config",
+    "selection.defaults": "best_device select_device",
+    "selection.leasing": "Lease lease",
+    "selection.listing": "LeaseInfo leases",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 

@@ -12,7 +12,7 @@ from hal_core.contract import DeviceInfo, DeviceUsage, HalError, Validity
 from hal_core.contract.sizes import format_size
 from hal_core.discovery.lookup import INSTALL_ADVICE, list_devices
 from hal_core.discovery.registry import registry
-from hal_core.selection import LeaseInfo, leases
+from hal_core.selection.listing import LeaseInfo, leases
 from hal_core.selection.lockfiles import device_key
 
 _HEADINGS = (

@@ -7,7 +7,7 @@ import time
 from dataclasses import asdict
 
 from hal_core.cli.output import add_json_option, print_json, print_table
-from hal_core.selection import LeaseInfo, leases
+from hal_core.selection.listing import LeaseInfo, leases
 
 _HEADINGS = ("STATE", "DEVICES", "USER", "PID", "FOR", "COMMAND")
 _SHORT_COMMAND = 40

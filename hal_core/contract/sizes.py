@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import numbers
 import re
-from decimal import Decimal
 
 from hal_core.contract.errors import ArgumentError
 
-_SIZE = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)\s*(?:([kmgt])(i?))?(b?)")
+_SIZE = re.compile(r"([0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})\s*(?:([kmgt])(i?))?(b?)")
 
 
 def parse_size(value: object, what: str) -> int:
@@ -18,7 +17,9 @@ def parse_size(value: object, what: str) -> int:
         if match:
             number, prefix, binary, unit = match.groups()
             base = 1000 if unit and not binary else 1024
-            return int(Decimal(number) * base ** (" kmgt".index(prefix or " ")))
+            whole, _, fraction = number.partition(".")
+            scale: int = base ** " kmgt".index(prefix or " ")
+            return int(whole + fraction) * scale // int("1" + "0" * len(fraction))
     elif not isinstance(value, bool) and isinstance(value, numbers.Real) and _in_range(value):
         return int(value) if isinstance(value, numbers.Integral) else int(float(value))
     raise ArgumentError(

@@ -123,9 +123,12 @@ class Search:
         if entry is None:
             options = replace(self.options, entry=None, tune=False)
             task = Task(self.task.output, replace(problem, options=options))
-            chosen = Search(self.device, task, options).first_buildable()
+            search = Search(self.device, task, options)
+            chosen = search.first_buildable()
             if chosen is None or chosen.run is None:
-                raise UnsupportedError(f"no entry can do its {getattr(problem, 'kind', '')} step")
+                why = "".join(f" ({contender.excluded})" for contender in search.seen[:1])
+                kind = getattr(problem, "kind", "")
+                raise UnsupportedError(f"no entry can do its {kind} step{why}")
             run = chosen.run
             entry = self._parts[problem] = replace(chosen.entry, build=lambda: run)
         return entry

@@ -16,7 +16,7 @@ from hal_core.runtime.event import Event
 from hal_core.runtime.lane import MARKER, Lane, Step
 from hal_core.runtime.layout import Layout
 from hal_core.runtime.ordering import ORDER, Failure, Operation, Record
-from hal_core.runtime.pool import Allocation, Block, Claim, block_size, lend
+from hal_core.runtime.pool import Allocation, Block, block_size
 from hal_core.runtime.tensor import Tensor, new_tensor
 
 if TYPE_CHECKING:
@@ -37,8 +37,7 @@ class Recording:
         self.replay = MARKER
         self._lane = lane
         self._temporaries: dict[Block, Allocation] = {}
-        self._claims: dict[Block, Claim] = {}
-        self._dropped: deque[Claim] = deque()
+        self._dropped: deque[Block] = deque()
         self._spare: list[Block] = []
 
     def new_tensor(self, layout: Layout) -> Tensor:
@@ -47,7 +46,7 @@ class Recording:
         if not layout.nbytes:
             return new_tensor(layout, None)
         while self._dropped:
-            self._spare.append(self._dropped.popleft().block)
+            self._spare.append(self._dropped.popleft())
         size = layout.block_bytes
         fitting = [block for block in self._spare if size <= block.size <= 16 * size]
         if fitting:
@@ -56,8 +55,7 @@ class Recording:
             self._spare.remove(block)
         else:
             block = self._take(size)
-        loan, self._claims[block] = lend(block, self._dropped)
-        loan.parent = self._temporaries[block]
+        loan = Allocation(block, self._dropped, self._temporaries[block])
         return Tensor(layout, block.buffer, block, loan)
 
     def add(self, calls: Iterable[Call], reads: Iterable[Record], writes: Iterable[Record]) -> None:

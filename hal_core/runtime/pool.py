@@ -7,8 +7,9 @@ the blocks that another lane still uses only saves the new owner a wait.
 from __future__ import annotations
 
 import bisect
+import functools
 import gc
-import weakref
+import operator
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -61,30 +62,16 @@ class Block(Record):
 class Allocation:
     """The right to use a block, which goes back when this is dropped."""
 
-    __slots__ = ("__weakref__", "block", "parent")
+    __slots__ = ("_give_back", "block", "parent")
 
-    block: Block
-    parent: object
+    def __init__(self, block: Block, returned: deque[Block], parent: object = None) -> None:
+        self.block = block
+        self.parent = parent
+        self._give_back = functools.partial(returned.append, block)
 
-
-class Claim(weakref.ref[Allocation]):
-    """Watches an allocation. It must outlive that, and is then handed to its callback."""
-
-    __slots__ = ("block",)
-
-    block: Block
-
-
-def lend(block: Block, returned: deque[Claim]) -> tuple[Allocation, Claim]:
-    """Return an allocation, and the claim that joins `returned` when it is dropped.
-
-    The collector may do that anywhere, even inside the pool, so it only enqueues. No Python code
-    runs for it, since Ctrl-C would be lost there.
-    """
-    allocation = Allocation()
-    claim = Claim(allocation, returned.append)
-    allocation.block = claim.block = block
-    return allocation, claim
+    # The collector may run this anywhere, even inside the pool, so it only enqueues. It is no
+    # Python function, since Ctrl-C would be lost in one.
+    __del__ = property(operator.attrgetter("_give_back"))
 
 
 class MemoryPool:
@@ -102,8 +89,7 @@ class MemoryPool:
         self._allocate = allocate
         self._free = free
         self._kind = kind
-        self._claims: dict[Block, Claim] = {}
-        self._returned: deque[Claim] = deque()
+        self._returned: deque[Block] = deque()
         self._bins: dict[int, list[Block]] = {}
         self._sizes: list[int] = []
         self._quarantine: list[Block] = []
@@ -115,13 +101,11 @@ class MemoryPool:
             returned = self._returned
             if returned:
                 # In a loop the block just dropped fits, and it is still counted as in use.
-                claim = returned.pop()
-                block = claim.block
+                block = returned.pop()
                 if block.size == size and not block.shared and block.is_ready_for(lane):
                     block.forgiven = block.writer
-                    allocation, self._claims[block] = lend(block, returned)
-                    return allocation
-                returned.append(claim)
+                    return Allocation(block, returned)
+                returned.append(block)
                 self.collect()
             blocks = self._bins.get(size)
             if blocks and blocks[-1].is_ready_for(lane):
@@ -141,8 +125,7 @@ class MemoryPool:
     def collect(self) -> None:
         """File the blocks that have come back. Hold ORDER."""
         while self._returned:
-            block = self._returned.popleft().block
-            del self._claims[block]
+            block = self._returned.popleft()
             self.in_use -= block.size
             if block.exported:
                 self._quarantine.append(block)
@@ -196,8 +179,7 @@ class MemoryPool:
         self.in_use = in_use = self.in_use + block.size
         if in_use > self.peak_in_use:
             self.peak_in_use = in_use
-        allocation, self._claims[block] = lend(block, self._returned)
-        return allocation
+        return Allocation(block, self._returned)
 
     def _reuse(self, size: int, lane: Lane | None, exact: bool) -> Allocation | None:
         largest = size if exact else size + size // 2

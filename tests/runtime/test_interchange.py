@@ -206,6 +206,8 @@ def test_a_copy_of_a_torch_tensor_waits_for_torch(way):
     }
     source = torch.zeros(1, 1, 1, device="cuda")
     assert ways[way](source).numpy().item() == 0  # Compiles all that is needed.
-    with torch.cuda.stream(torch.cuda.Stream()):
+    side = torch.cuda.Stream(priority=-1)
+    assert gpu.borrow_stream(side).priority == -1
+    with torch.cuda.stream(side):
         torch.cuda._sleep(200_000_000)
         assert ways[way](source.fill_(7)).numpy().item() == 7

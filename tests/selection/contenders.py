@@ -14,8 +14,8 @@ import sys
 import time
 import traceback
 
+from hal_core import lease, leases
 from hal_core.discovery.registry import registry
-from hal_core.selection import lease, leases
 
 PROCESSES, DEVICES, ROUNDS, KILLS = 64, 4, 2, 16
 NOBODY = -1

@@ -143,7 +143,11 @@ class CudaContext(DeviceContext):
         return handle
 
     def borrow_stream(self, handle: int) -> CudaStream:
-        return CudaStream(self, handle, owned=False)
+        stream = CudaStream(self, handle, owned=False)
+        priority = ctypes.c_int()
+        driver.call("cuStreamGetPriority", stream.pointer, ctypes.byref(priority))
+        stream.priority = priority.value
+        return stream
 
     def dlpack_stream_handle(self, stream: int | None) -> int | None:
         if stream is None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+import operator
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
@@ -37,7 +39,7 @@ class CudaEvent(NativeEvent):
 
     def __init__(self, handle: int, idle: deque[int]) -> None:
         self.handle = handle
-        self._idle = idle
+        self._give_back = functools.partial(idle.append, handle)
 
     def query(self) -> bool:
         status = _query_event(self.handle)
@@ -49,8 +51,8 @@ class CudaEvent(NativeEvent):
         end = cast(CudaEvent, later).handle
         return float(call_runtime("eventElapsedTime", self.handle, end)) / 1000
 
-    def __del__(self) -> None:
-        self._idle.append(self.handle)
+    # No Python function, since Ctrl-C would be lost in one.
+    __del__ = property(operator.attrgetter("_give_back"))
 
 
 class CudaGraph(NativeGraph):
