@@ -151,6 +151,8 @@ def main() -> int:
     # Shuffled, so that the huge ones do not all want memory at once and a partial run is fair.
     distinct = list(dict.fromkeys(everything))
     random.Random(0).shuffle(distinct)
+    largest = max(distinct, key=lambda case: case.shape.elements)
+    distinct.sort(key=lambda case: case is not largest)  # It must not be what all wait for.
     outcomes: Outcomes = {}
     began = time.perf_counter()
     stopped = check_all(distinct, args, outcomes)

@@ -24,11 +24,40 @@ _CHUNK = 1 << 17  # elements widened at a time, so that they stay in cache
 def is_projected(case: Case) -> bool:
     """Say whether `judge` projects this case, rather than running the whole reference."""
     plain = case.shape.groups == 1 and not case.activation and case.direction is not Pass.BWD_WB
-    return plain and case.shape.flops > LARGE_FLOPS
+    return plain and case.shape.flops > LARGE_FLOPS and not _is_one_large_window(case)
+
+
+def _is_one_large_window(case: Case) -> bool:
+    shape = case.shape
+    whole = shape.x_shape[1:] == shape.w_shape[1:] and math.prod(shape.y_shape[2:]) == 1
+    plain = not case.activation and case.direction is not Pass.BWD_WB
+    bare = not any(map(any, shape.padding))
+    return whole and plain and bare and shape.flops > LARGE_FLOPS
+
+
+def _one_window_error(case: Case, operands: Operands, result: Array) -> float:
+    """Judge a kernel as large as its input exactly, a slab at a time, to spare memory."""
+    first, second = (channels_first(a, case.layout) for a in (operands.first, operands.second))
+
+    def slab(array: Array, depth: int) -> Array:
+        return array[:, :, depth].reshape(len(array), -1).astype(np.float64)
+
+    depths = range(case.shape.x_shape[2])
+    if case.direction.is_forward:
+        y = sum(slab(first, depth) @ slab(second, depth).T for depth in depths)
+        bias = 0 if operands.bias is None else operands.bias.astype(np.float64)
+        return relative_error(slab(result, 0), y + bias)
+    if case.direction is Pass.BWD_D:
+        gradient, other = slab(first, 0), second
+    else:
+        gradient, other = slab(second, 0).T, first
+    return max(relative_error(slab(result, d), gradient @ slab(other, d)) for d in depths)
 
 
 def judge(case: Case, operands: Operands, result: Array) -> float:
     """Return the relative error of a channels-first result."""
+    if _is_one_large_window(case):
+        return _one_window_error(case, operands, result)
     if is_projected(case):
         return projected_error(case, operands, result)
     return relative_error(result, expected_results(case, operands)[0])

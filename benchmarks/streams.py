@@ -32,6 +32,15 @@ extern "C" __global__ void climb(const float* weights, float* out, int steps) {
 Work = Callable[[], Any]
 
 
+def idle(bench: Bench, seconds: float) -> None:
+    """A core that has slept runs slowly at first, which would hide a GPU's own latency."""
+    until = time.perf_counter() + seconds
+    if not bench.on_gpu:
+        time.sleep(seconds)  # spinning would take a core from the background
+    while time.perf_counter() < until:
+        pass
+
+
 def latency(bench: Bench, name: str, background: Work, job: Work, expected: Any) -> Row:
     """Time the job from its submission to its end, on an urgent stream and on a default one."""
     device, chance = bench.device, random.Random(0)
@@ -48,7 +57,7 @@ def latency(bench: Bench, name: str, background: Work, job: Work, expected: Any)
         with busy:
             for _ in range(backlog):
                 background()
-        time.sleep(operation * (1 + chance.random()))  # arrive at any point of an operation
+        idle(bench, operation * (1 + chance.random()))  # arrive at any point of an operation
         with stream:
             began = time.perf_counter()
             results[stream] = job()

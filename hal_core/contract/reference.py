@@ -101,8 +101,15 @@ def conv(
         )
     ]
     y = np.zeros((x.shape[0], w.shape[0], *sizes))
-    for tap, window in _taps(w.shape[2:], sizes, stride, dilation):
-        y += (_filters(w[tap], groups) @ _grouped(padded[window], groups)).reshape(y.shape)
+    if _has_more_taps(w.shape, y.shape):
+        for place, window in _taps(sizes, w.shape[2:], dilation, stride):
+            sums = _rows(w, groups) @ _grouped(padded[window], groups).reshape(
+                len(y), groups, -1, 1
+            )
+            y[place] = sums.reshape(y.shape[:2])
+    else:
+        for tap, window in _taps(w.shape[2:], sizes, stride, dilation):
+            y += (_filters(w[tap], groups) @ _grouped(padded[window], groups)).reshape(y.shape)
     if bias is not None:
         y += _wide(bias).reshape(-1, *[1] * len(sizes))
     if residual is not None:
@@ -123,10 +130,15 @@ def conv_backward_data(
 ) -> Array:
     """Return the gradient of a convolution with respect to its input."""
     padded, w = _pad(np.zeros(x_shape), padding), _wide(_flipped(w, flip))
-    gradient = _grouped(_wide(dy), groups)
-    for tap, window in _taps(w.shape[2:], dy.shape[2:], stride, dilation):
-        share = _filters(w[tap], groups).swapaxes(1, 2) @ gradient
-        padded[window] += share.reshape(padded[window].shape)
+    if _has_more_taps(w.shape, dy.shape):
+        for place, window in _taps(dy.shape[2:], w.shape[2:], dilation, stride):
+            share = _wide(dy[place]).reshape(len(dy), groups, 1, -1) @ _rows(w, groups)
+            padded[window] += share.reshape(padded[window].shape)
+    else:
+        gradient = _grouped(_wide(dy), groups)
+        for tap, window in _taps(w.shape[2:], dy.shape[2:], stride, dilation):
+            share = _filters(w[tap], groups).swapaxes(1, 2) @ gradient
+            padded[window] += share.reshape(padded[window].shape)
     inner = [
         slice(before, before + size) for (before, _), size in zip(padding, x_shape[2:], strict=True)
     ]
@@ -147,9 +159,14 @@ def conv_backward_weights(
     """Return the gradient of a convolution with respect to its weights."""
     padded, gradient = _pad(_wide(x), padding), _grouped(_wide(dy), groups)
     dw = np.zeros(w_shape)
-    for tap, window in _taps(w_shape[2:], dy.shape[2:], stride, dilation):
-        products = gradient @ _grouped(padded[window], groups).swapaxes(2, 3)
-        dw[tap] = products.sum(axis=0).reshape(w_shape[:2])
+    if _has_more_taps(w_shape, dy.shape):
+        for place, window in _taps(dy.shape[2:], w_shape[2:], dilation, stride):
+            met = padded[window].reshape(len(x), groups, -1).swapaxes(0, 1)
+            dw += (_wide(dy[place]).T.reshape(groups, -1, len(x)) @ met).reshape(w_shape)
+    else:
+        for tap, window in _taps(w_shape[2:], dy.shape[2:], stride, dilation):
+            products = gradient @ _grouped(padded[window], groups).swapaxes(2, 3)
+            dw[tap] = products.sum(axis=0).reshape(w_shape[:2])
     return _flipped(dw, flip)
 
 
@@ -284,6 +301,19 @@ def _taps(
             for place, size, step, gap in zip(tap, sizes, stride, dilation, strict=True)
         )
         yield (..., *tap), (..., *met)
+
+
+def _has_more_taps(w_shape: Sizes, y_shape: Sizes) -> bool:
+    """Say whether a loop over the output's places is shorter than one over the kernel's.
+
+    The two are mirror images, so `_taps` serves both, with stride and dilation exchanged.
+    """
+    return y_shape[0] > 0 and math.prod(w_shape[2:]) > math.prod(y_shape[2:])
+
+
+def _rows(w: Array, groups: int) -> Array:
+    """(O, C / groups, ...) as (groups, O / groups, all else)."""
+    return w.reshape(groups, len(w) // groups, -1)
 
 
 def _grouped(x: Array, groups: int) -> Array:

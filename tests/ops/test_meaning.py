@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import hal_core as hal
+from hal_core.contract import reference
 
 random = np.random.default_rng(0)
 
@@ -111,3 +112,24 @@ def test_options_nest_and_are_restored():
             assert hal.current_options() == hal.Options(deterministic=True, tune=True)
         assert hal.current_options() == hal.Options(deterministic=True, workspace_limit=1 << 20)
     assert hal.current_options() == hal.Options()
+
+
+@pytest.mark.parametrize("taps", [(70, 70), (1500, 1500)])
+def test_a_window_with_far_more_taps_than_outputs_is_right_in_every_direction(dev, taps):
+    geometry = {"stride": (2, 1), "padding": ((1, 2), (0, 0)), "dilation": (1, 2), "flip": True}
+    x = random.standard_normal((1, 2, taps[0], 2 * taps[1]), "float32")
+    w, bias = random.standard_normal((2, 2, *taps), "float32"), np.float32([3, 4])
+    dy = random.standard_normal((1, 2, 2, 2), "float32")
+    on_x, on_w, on_bias, on_dy = map(dev.tensor, (x, w, bias, dy))
+    for result, expected in [
+        (hal.conv(on_x, on_w, on_bias, **geometry), reference.conv(x, w, bias, **geometry)),
+        (
+            hal.conv_backward_data(on_dy, on_w, x.shape, **geometry),
+            reference.conv_backward_data(dy, w, x.shape, **geometry),
+        ),
+        (
+            hal.conv_backward_weights(on_x, on_dy, w.shape, **geometry),
+            reference.conv_backward_weights(x, dy, w.shape, **geometry),
+        ),
+    ]:
+        assert reference.relative_error(result.numpy(), expected) < 1e-4

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import operator
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _LEGACY_STREAM = 1
 _NOT_READY = int(driver.Status.NOT_READY)
+_SPIN_SECONDS = 2e-3
 _ARGUMENT_SLOTS = 16
 _ARGUMENT_BYTES = 1024
 _record_event = runtime.eventRecord
@@ -46,6 +48,15 @@ class CudaEvent(NativeEvent):
         if status and status != _NOT_READY:
             raise driver.error("cudaEventQuery", status)
         return not status
+
+    def wait(self, timeout: float) -> bool:
+        # Waking from a nap takes longer than most kernels run. ctypes lets go of the GIL.
+        ask, handle = driver.library().cuEventQuery, ctypes.c_void_p(self.handle)
+        began = time.perf_counter()
+        while ask(handle) == _NOT_READY:
+            if (waited := time.perf_counter() - began) > min(timeout, _SPIN_SECONDS):
+                return super().wait(timeout - waited)
+        return self.query()
 
     def elapsed(self, later: NativeEvent) -> float:
         end = cast(CudaEvent, later).handle

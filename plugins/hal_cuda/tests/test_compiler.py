@@ -115,6 +115,13 @@ def kernels_for(capability):
     yield pool_kernel(gpu, pooling)
     yield plain_kernel(contract.MatmulProblem(a=matrix, b=matrix, y=matrix))
     yield conv_plain.plain_kernel(conv(8))
+    vast = spec(1, 1, 64, 64)
+    for direction in ("forward", "backward_data"):
+        shapes = {"x": vast, "w": vast, "y": spec(1, 1, 1, 1), "stride": (1, 1), "dilation": (1, 1)}
+        way = contract.Direction(direction)
+        yield conv_plain.plain_kernel(
+            contract.ConvProblem(direction=way, padding=((0, 0),) * 2, **shapes)
+        )
     yield conv_depthwise.depthwise_kernel(conv(32, groups=32), 1, 2, 4)
     if capability >= (8, 0):
         yield conv_few_channels.few_channels_kernel(conv(3), 1)

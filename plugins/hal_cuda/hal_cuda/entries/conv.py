@@ -24,10 +24,12 @@ if TYPE_CHECKING:
 def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
     """Offer every way that takes this problem as it is."""
     problem = widened_conv(problem, 2)
+    yield conv_plain.entry(context, problem)
+    if conv_plain.is_only_choice(problem):
+        return
     if problem.direction is Direction.FORWARD and len(problem.stride) == 2:
         yield from conv_depthwise.entries(context, problem)
         yield from conv_few_channels.entries(context, problem)
         yield from conv_tiled.entries(context, problem)
     yield from if_installed(conv_cudnn.entries(context, problem))
     yield from if_installed(conv_pointwise.entries(context, problem))
-    yield conv_plain.entry(context, problem)

@@ -1,4 +1,6 @@
 // Convolution over three axes as plain loops: any type, any strides, no workspace.
+//
+// VAST is for a window that has far more taps than the output has places.
 
 #include "epilogue.cuh"
 
@@ -61,6 +63,19 @@ __device__ inline bool find_output(Point& output, Point input, Point tap, const 
   return true;
 }
 
+// Finds the tap by which an output meets this input; false if there is none.
+__device__ inline bool find_tap(Point& tap, Point input, Point output, const Sizes& sizes) {
+#pragma unroll
+  for (int axis = 0; axis < 3; axis++) {
+    const Index gap = sizes.dilation[axis];
+    const Index reach = input.at[axis] + (Index)sizes.before[axis] -
+                        output.at[axis] * (Index)sizes.stride[axis].value;
+    tap.at[axis] = reach / gap;
+    if (reach < 0 || reach % gap || tap.at[axis] >= sizes.w_shape[axis].value) return false;
+  }
+  return true;
+}
+
 __device__ inline Sum dot(const T* a, Index a_step, const T* b, Index b_step, Index count) {
   Sum sum = 0;
   for (Index i = 0; i < count; i++) {
@@ -69,7 +84,38 @@ __device__ inline Sum dot(const T* a, Index a_step, const T* b, Index b_step, In
   return sum;
 }
 
-#if DIRECTION == FORWARD
+#if DIRECTION == FORWARD && VAST
+// A block takes one output. Its sum is too long for float32.
+extern "C" __global__ void __launch_bounds__(THREADS)
+forward(const T* x, const T* w, const BIAS* bias, const T* residual, T* y, Sizes sizes) {
+  __shared__ double warp_totals[THREADS / 32];
+  Index image = blockIdx.x;
+  await_predecessor();
+  const Point output(image, sizes.y_shape);
+  const Index filter = sizes.filters.split(image), channels = sizes.group_channels.value;
+  const Index first_channel = sizes.group_filters.quotient(filter) * channels;
+  double total = 0;
+  for (Index term = threadIdx.x; term < volume(sizes.w_shape) * channels; term += THREADS) {
+    Index number = term;
+    const Index channel = sizes.group_channels.split(number);
+    Point tap(number, sizes.w_shape), input;
+    if (!find_input(input, output, tap, sizes)) continue;
+    total += convert<Sum>(x[input.offset(image, first_channel + channel, sizes.x)]) *
+             convert<Sum>(w[sizes.w_start + tap.offset(filter, channel, sizes.w)]);
+  }
+  for (int gap = 16; gap; gap /= 2) total += __shfl_xor_sync(WHOLE_WARP, total, gap);
+  if (threadIdx.x % 32 == 0) warp_totals[threadIdx.x / 32] = total;
+  __syncthreads();
+  if (threadIdx.x) return;
+  for (int warp = 1; warp < THREADS / 32; warp++) total += warp_totals[warp];
+  Sum sums[1];
+  start(sums, bias + filter);
+  sums[0] += total;
+  finish(y + output.offset(image, filter, sizes.y), sums,
+         residual + output.offset(image, filter, sizes.residual));
+}
+
+#elif DIRECTION == FORWARD
 extern "C" __global__ void __launch_bounds__(THREADS)
 forward(const T* x, const T* w, const BIAS* bias, const T* residual, T* y, Sizes sizes) {
   Index image = thread_number();
@@ -102,10 +148,15 @@ backward_data(const T* y, const T* w, T* x, Sizes sizes) {
   Index group = channel;
   const Index in_group = sizes.group_channels.split(group), first_filter = group * filters;
   Sum sum = 0;
-  for (Index count = 0; count < volume(sizes.w_shape); count++) {
+  for (Index count = 0; count < volume(VAST ? sizes.y_shape : sizes.w_shape); count++) {
     Index number = count;
+#if VAST
+    Point output(number, sizes.y_shape), tap;
+    if (!find_tap(tap, input, output, sizes)) continue;
+#else
     Point tap(number, sizes.w_shape), output;
     if (!find_output(output, input, tap, sizes)) continue;
+#endif
     sum += dot(y + output.offset(image, first_filter, sizes.y), sizes.y[1],
                w + sizes.w_start + tap.offset(first_filter, in_group, sizes.w), sizes.w[0],
                filters);
