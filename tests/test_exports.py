@@ -23,7 +23,7 @@ CONTRACT = """
     MAX_ALIGNMENT MatmulProblem NativeEvent NativeGraph NativeKernel NativeStream Options
     OutOfMemoryError Packing PluginError PluginInfo PoolKind PoolProblem PriorityRange Problem
     ProcessInfo Run SoftmaxProblem TensorSpec UnsupportedError Validity WaitTimeoutError
-    cache_directory ceil_div channels_last_order dense_strides hookimpl pad_down pad_up
+    cache_directory cached_code ceil_div channels_last_order dense_strides hookimpl pad_down pad_up
     write_cache_file
 """
 

@@ -1,6 +1,7 @@
 """All that a plugin imports. It only grows, and importing it does not load NumPy."""
 
 from hal_core.contract.caching import BoundedCache, cache_directory, write_cache_file
+from hal_core.contract.code_cache import cached_code
 from hal_core.contract.context import Buffer, DeviceContext
 from hal_core.contract.devices import DeviceInfo, DeviceUsage, PriorityRange, ProcessInfo, Validity
 from hal_core.contract.entries import LAST_RESORT, Entry, Packing, Run
@@ -96,6 +97,7 @@ __all__ = [
     "Validity",
     "WaitTimeoutError",
     "cache_directory",
+    "cached_code",
     "ceil_div",
     "channels_last_order",
     "dense_strides",

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, final
 
 from hal_core.contract.errors import UnsupportedError
@@ -69,6 +71,7 @@ class DeviceContext(ABC):
 
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
+        self._discarded: deque[tuple[Callable[[Any], object], Any]] = deque()
 
     def activate(self) -> object:
         """Make this device current in the calling thread; called often, so keep it cheap.
@@ -110,6 +113,24 @@ class DeviceContext(ABC):
     def synchronize(self) -> None:
         """Wait for work that other libraries queued on this device, with the GIL released."""
         return None
+
+    @final
+    def discard(self, destroy: Callable[[Any], object], handle: object) -> None:
+        """Put `destroy(handle)` off until `release_discarded`.
+
+        It is for finalisers, which may run in any thread, in a forked child or at exit.
+        """
+        self._discarded.append((destroy, handle))
+
+    @final
+    def release_discarded(self) -> None:
+        """Destroy what finalisers have left. Call it wherever the vendor's library is safe."""
+        while True:
+            try:
+                destroy, handle = self._discarded.popleft()
+            except IndexError:
+                return
+            destroy(handle)
 
     @final
     def load_kernel(self, code: object, name: str) -> NativeKernel:

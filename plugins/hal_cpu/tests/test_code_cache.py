@@ -28,7 +28,7 @@ def store(tmp_path, monkeypatch):
         folder, compiled = tmp_path / "cache/cpu", 0
 
         def files(self):
-            return list(self.folder.glob("[0-9a-f]" * 64))
+            return list(self.folder.glob("*.bin"))
 
         def call(self, number, form=GENERIC):
             monkeypatch.setattr(cache, "_loaded", BoundedCache(4))

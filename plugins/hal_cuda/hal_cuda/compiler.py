@@ -2,31 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import hashlib
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
-from hal_core.contract import ArgumentError, BackendError, cache_directory, write_cache_file
+from hal_core.contract import ArgumentError, BackendError, cached_code
 from hal_cuda import libraries
 
-_FORMAT = b"hal-cubin-1\n"
-_MOST_FILES = 4096
 _COMPILATION_FAILED = 6
 
 
 def compile_cached(source: str, name: str, options: Sequence[str]) -> bytes:
     """Return a cubin, from disk if it has been compiled before. `source` may include no files."""
-    key = hashlib.sha256(repr((source, tuple(options), libraries.nvrtc_version())).encode())
-    path = cache_directory("cuda") / f"{key.hexdigest()[:40]}.cubin"
-    cubin = _read(path)
-    if cubin is None:
-        cubin = compile_source(source, name, options)
-        with contextlib.suppress(OSError):  # without a cache, each process compiles for itself
-            write_cache_file(path, _heading(path, cubin) + cubin, most_files=_MOST_FILES)
-    return cubin
+    key = (source, tuple(options), libraries.nvrtc_version())
+    return cached_code("cuda", key, lambda: compile_source(source, name, options))
 
 
 def compile_source(source: str, name: str, options: Sequence[str]) -> bytes:
@@ -71,20 +60,3 @@ def _output(program: ctypes.c_void_p, kind: str) -> bytes:
 def _call(function: str, *args: object) -> None:
     if status := getattr(libraries.load("nvrtc"), function)(*args):
         raise BackendError(f"{function} failed with status {status}.", call=function, code=status)
-
-
-def _heading(path: Path, cubin: bytes) -> bytes:
-    return _FORMAT + hashlib.sha256(path.name.encode() + cubin).digest()
-
-
-def _read(path: Path) -> bytes | None:
-    """Return a stored cubin, unless it is damaged or another user could have written it."""
-    try:
-        with open(path, "rb") as file:
-            status, data = os.fstat(file.fileno()), file.read()
-    except OSError:
-        return None
-    if os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o022):
-        return None
-    cubin = data[len(_heading(path, b"")) :]
-    return cubin if data.startswith(_heading(path, cubin)) else None

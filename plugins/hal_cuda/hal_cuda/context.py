@@ -8,7 +8,6 @@ import os
 import threading
 import uuid
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 from cupy.cuda import driver as cupy_driver
@@ -60,7 +59,6 @@ class CudaContext(DeviceContext):
         self.idle_cudnn_handles: deque[ctypes.c_void_p] = deque()
         self.kernels: BoundedCache[object, Any] = BoundedCache(_LOADED_KERNELS)
         self.planning = threading.RLock()
-        self._discarded: deque[tuple[Callable[[Any], object], Any]] = deque()
 
     def attribute(self, attribute: DeviceAttribute) -> int:
         """Ask the driver about this device."""
@@ -155,20 +153,6 @@ class CudaContext(DeviceContext):
         if stream == 0:
             raise ArgumentError("DLPack forbids stream=0 on CUDA: the default stream is 1 or None.")
         return None if stream == _PER_THREAD_STREAM else self.stream_handle(stream)
-
-    def discard(self, destroy: Callable[[Any], object], handle: object) -> None:
-        """Have `destroy(handle)` called later. For finalisers, which may run in any thread, in a
-        forked child or at exit."""
-        self._discarded.append((destroy, handle))
-
-    def release_discarded(self) -> None:
-        """Destroy what finalisers have left."""
-        while self._discarded:
-            try:
-                destroy, handle = self._discarded.popleft()
-            except IndexError:
-                return
-            destroy(handle)
 
     def raise_if_lost(self, function: str) -> None:
         """Libraries report a dead context as a failure of their own, so ask the runtime."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 from hal_core.contract import LaunchConfig, LaunchLimits, LaunchRequest, ceil_div, pad_up
@@ -20,6 +21,7 @@ _BLOCK_SIZES = (256, 128, 512, 64, 1024, 32)
 _WAVES = 32
 
 
+@functools.cache  # They never change, and every launch of a user's kernel asks.
 def limits(context: CudaContext) -> LaunchLimits:
     """Return what a launch may ask of this GPU."""
     read, key = context.attribute, DeviceAttribute

@@ -1,6 +1,5 @@
 """The cache of machine code, and what can be checked of our kernels without a GPU."""
 
-import os
 import random
 from types import SimpleNamespace
 
@@ -38,29 +37,6 @@ def test_code_is_compiled_again_only_for_another_source_target_or_compiler(cache
     cache.version = "13.1"
     compiler.compile_cached("a", "k.cu", ["sm_90"])
     assert cache.compiled == ["a", "b", "a", "a"]
-
-
-@pytest.mark.parametrize(
-    "damage",
-    [
-        lambda file: file.write_bytes(b""),
-        lambda file: file.write_bytes(file.read_bytes()[:-1]),
-        lambda file: file.write_bytes(file.read_bytes()[:-1] + b"!"),
-        lambda file: os.chmod(file, 0o666),
-    ],
-    ids=["empty", "cut", "changed", "writable by others"],
-)
-def test_code_that_cannot_be_trusted_is_compiled_again(cache, damage):
-    compiler.compile_cached("a", "k.cu", [])
-    (file,) = cache.folder.glob("*.cubin")
-    damage(file)
-    assert compiler.compile_cached("a", "k.cu", []) == b"code of a"
-    assert cache.compiled == ["a", "a"]
-
-
-def test_an_unwritable_cache_fails_nothing(cache):
-    cache.folder.write_text("a file, where the folder should be")
-    assert compiler.compile_cached("a", "k.cu", []) == b"code of a"
 
 
 def test_a_divisor_divides_every_number_below_2_to_the_31():

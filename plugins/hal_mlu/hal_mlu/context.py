@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import operator
 from collections import deque
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 from hal_core.contract import (
@@ -49,7 +48,6 @@ class MluContext(DeviceContext):
         self.has_tf32 = bool(self.optional_attribute(Attribute.TF32))
         self.idle_notifiers: tuple[deque[int], deque[int]] = (deque(), deque())
         """Untimed and timed notifiers that nobody refers to."""
-        self._discarded: deque[tuple[Callable[[Any], object], Any]] = deque()
 
     def attribute(self, attribute: Attribute) -> int:
         """Ask the driver about this device."""
@@ -157,19 +155,6 @@ class MluContext(DeviceContext):
 
     def borrow_stream(self, handle: int) -> MluStream:
         return MluStream(self, handle, owned=False)
-
-    def discard(self, destroy: Callable[[Any], object], handle: object) -> None:
-        """Have `destroy(handle)` called later, since a finaliser may not call the runtime."""
-        self._discarded.append((destroy, handle))
-
-    def release_discarded(self) -> None:
-        """Destroy what finalisers have left."""
-        while self._discarded:
-            try:
-                destroy, handle = self._discarded.popleft()
-            except IndexError:
-                return
-            destroy(handle)
 
     def _can_read(self, address: int) -> bool:
         if not 0 < address < 2**64:
