@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,8 @@ import hal_core as hal
 from hal_core.contract.reference import relative_error
 
 PROGRAM = Path(__file__).with_name("one_network.py")
+# An installed package comes with its bytecode, so the warm-up must be free to write a checkout's.
+ENVIRONMENT = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
 
 
 def compare(bench: Bench, network: str, batch: int, *, memory: bool) -> Iterator[Row]:
@@ -28,7 +31,8 @@ def compare(bench: Bench, network: str, batch: int, *, memory: bool) -> Iterator
         settings = network, batch, 3 if memory else 1, bench.threads, not bench.args.no_tune
         command = [sys.executable, PROGRAM, library, *map(str, settings), folder]
         began = time.time()
-        first_result, peak = map(float, subprocess.check_output(command, text=True).split())
+        said = subprocess.check_output(command, text=True, env=ENVIRONMENT)
+        first_result, peak = map(float, said.split())
         return peak if memory else first_result - began
 
     with tempfile.TemporaryDirectory() as name:

@@ -37,18 +37,13 @@ def usage() -> DeviceUsage:
 
 
 def libraries() -> list[LibraryInfo]:
-    """Say which LLVM generates the kernels."""
+    """Say which llvmlite generates the kernels. Tuning asks too, so LLVM stays unloaded."""
     try:
         import llvmlite
-        import llvmlite.binding
-    except (ImportError, OSError) as error:
-        return [LibraryInfo(name="llvmlite", problem=f"{error}. Reinstall llvmlite.")]
+    except ImportError as error:
+        return [LibraryInfo(name="llvmlite", problem=f"{error}. Install llvmlite.")]
     folder = os.path.dirname(llvmlite.__file__)
-    llvm = ".".join(str(part) for part in llvmlite.binding.llvm_version_info)
-    return [
-        LibraryInfo(name="llvmlite", version=llvmlite.__version__, path=folder),
-        LibraryInfo(name="LLVM", version=llvm, path=folder),
-    ]
+    return [LibraryInfo(name="llvmlite", version=llvmlite.__version__, path=folder)]
 
 
 def _within_limit(nbytes: int) -> int:

@@ -20,7 +20,7 @@ from hal_core.contract import (
 )
 from hal_cpu import libc, tuning
 from hal_cpu.context import CpuContext
-from hal_cpu.jit import cache, user_code
+from hal_cpu.jit import cache
 from hal_cpu.jit.forms import GENERIC
 from hal_cpu.kernels.trampoline import Call, trampoline
 from hal_cpu.programs import Program, kernel_step
@@ -72,6 +72,8 @@ def configure(context: CpuContext, request: LaunchRequest) -> LaunchConfig:
 def load(context: CpuContext, code: object, name: str) -> NativeKernel:
     """Load LLVM IR text, a ctypes function, or the function `name` of a ctypes library."""
     if isinstance(code, str):
+        from hal_cpu.jit import user_code  # loads LLVM
+
         types = user_code.parameter_types(code, name)
         _check_signature(name, types)
         compiled = user_code.load(code, context.machine.form)

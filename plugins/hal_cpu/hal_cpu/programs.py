@@ -12,7 +12,7 @@ from hal_cpu.jit.builder import flatten
 from hal_cpu.kernels.layout import OPERANDS
 
 if TYPE_CHECKING:
-    from hal_cpu.jit.compiler import MachineCode
+    from hal_cpu.jit.linker import MachineCode
 
 
 class Place(NamedTuple):

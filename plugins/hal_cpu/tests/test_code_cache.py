@@ -13,6 +13,7 @@ import hal_cpu
 from hal_core.contract import BoundedCache
 from hal_cpu.jit import cache, compiler
 from hal_cpu.jit.forms import GENERIC
+from hal_cpu.jit.linker import MachineCode
 
 
 def constant(module, number):
@@ -153,3 +154,25 @@ def test_a_second_process_generates_nothing(python, tmp_path):
     """
     assert python(program, HAL_CACHE_DIR=tmp_path) == "6.0 True"
     assert python(program, HAL_CACHE_DIR=tmp_path) == "6.0 False"
+
+
+@pytest.mark.skipif(
+    GENERIC.triple != "x86_64-unknown-linux-gnu", reason="elsewhere LLVM links all code"
+)
+def test_a_process_with_a_warm_cache_never_loads_llvm(python, tmp_path):
+    program = """
+        y = hal.log_softmax(np.zeros(4, "f"), stream=hal.device("cpu").stream())
+        print(np.allclose(y.numpy(), -np.log(4)), "llvmlite.binding" in sys.modules)
+    """
+    assert python(program, HAL_CACHE_DIR=tmp_path) == "True True"
+    assert python(program, HAL_CACHE_DIR=tmp_path) == "True False"
+
+
+def test_llvm_links_code_that_has_writable_data():
+    text = """
+        @count = global i64 40
+        define i64 @main() { %old = atomicrmw add ptr @count, i64 1 monotonic  ret i64 %old }
+    """
+    code = MachineCode(compiler.compile_object(text, GENERIC))
+    count = ctypes.CFUNCTYPE(ctypes.c_int64)(code.address)
+    assert [count(), count()] == [40, 41]

@@ -8,6 +8,7 @@ import re
 
 import numpy as np
 import pytest
+from llvmlite import binding
 
 import hal_core as hal
 from hal_core.contract import reference
@@ -140,6 +141,13 @@ def test_register_tiles_use_fused_multiply_adds_and_never_spill(form):
         loop = re.split(r"\n\s+(?:j\w+|b\.\w+)\s", loop)[0]
         assert len(re.findall("vfmadd|fmla", loop)) == 4 * rows * vectors
         assert not re.findall(r"[yz]mm.*\(%rsp\)|\(%rsp\).*[yz]mm|\bq\d+.*\[sp", loop)
+
+
+def test_the_hosts_forms_are_those_whose_features_llvm_finds():
+    features = binding.get_host_cpu_features()
+    ours = [form for form in forms.FORMS if form.triple == forms.GENERIC.triple]
+    runnable = [form for form in ours if all(features.get(name) for name in form.needs.split())]
+    assert forms.host_forms() == runnable
 
 
 def test_the_setting_picks_the_form(monkeypatch):

@@ -12,7 +12,7 @@ from hal_cpu.entries.machine import Machine, Strided
 from hal_cpu.entries.matrices import Matrix, Move, cheapest_gather, cheapest_scatter, count
 from hal_cpu.entries.registers import microkernels, register_tile, share_sizes
 from hal_cpu.jit.cache import kernel
-from hal_cpu.jit.compiler import MachineCode
+from hal_cpu.jit.linker import MachineCode
 from hal_cpu.kernels.gemm import STACK_SCRATCH_BYTES, Gemm, Operand, gemm
 from hal_cpu.kernels.microkernel import Clamp
 from hal_cpu.kernels.numbers import working_element

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from hal_core.contract import ceil_div
 from hal_cpu.jit.cache import kernel
-from hal_cpu.jit.compiler import MachineCode
 from hal_cpu.jit.forms import Form
+from hal_cpu.jit.linker import MachineCode
 from hal_cpu.kernels.microkernel import (
     MOST_ROWS,
     Microkernels,

@@ -11,10 +11,9 @@ from pathlib import Path
 import llvmlite
 
 from hal_core.contract import BoundedCache, cached_code
-from hal_cpu.jit import compiler
 from hal_cpu.jit.builder import Module
-from hal_cpu.jit.compiler import MachineCode
 from hal_cpu.jit.forms import Form
+from hal_cpu.jit.linker import MachineCode
 
 _PACKAGE = Path(__file__).parent.parent
 
@@ -23,8 +22,13 @@ _loaded: BoundedCache[Hashable, MachineCode] = BoundedCache(512)
 
 def kernel(form: Form, generator: Callable[..., None], *arguments: Hashable) -> MachineCode:
     """Return the code of `generator(module, *arguments)`. The arguments' reprs must be stable."""
-    key = (form, generator.__module__, generator.__name__, arguments)
-    return load(key, lambda: compiler.compile_object(generate(form, generator, *arguments), form))
+
+    def compile_object() -> bytes:
+        from hal_cpu.jit import compiler
+
+        return compiler.compile_object(generate(form, generator, *arguments), form)
+
+    return load((form, generator.__module__, generator.__name__, arguments), compile_object)
 
 
 def generate(form: Form, generator: Callable[..., None], *arguments: Hashable) -> str:

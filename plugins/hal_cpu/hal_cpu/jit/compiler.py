@@ -1,4 +1,4 @@
-"""LLVM: from text to object code, and from object code to callable addresses."""
+"""LLVM itself. Import this only when there is something to compile or link: it is large."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from llvmlite import binding
 
 from hal_core.contract import UnsupportedError
 from hal_cpu.jit.forms import GENERIC, Form
+from hal_cpu.jit.linker import Linked
 
 # Held around every use of LLVM, and across fork, so that no child inherits LLVM in mid-call.
 lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
-_dropped_engines: list[Any] = []
 
 
 def compile_object(text: str, form: Form, *, vectorize: bool = False) -> bytes:
@@ -38,33 +38,24 @@ def compile_assembly(text: str, form: Form) -> str:
         return str(machine.emit_assembly(module))
 
 
-class MachineCode:
-    """Object code in executable memory, which is given back after this object is dropped."""
+def link(object_code: bytes) -> Linked:
+    """Put any object code into executable memory."""
+    # An engine must start with a module, and would compile it, empty as it is.
+    with lock, binding.parse_assembly("") as empty:
+        engine = binding.create_mcjit_compiler(empty, _machine(GENERIC))
+        engine.remove_module(empty)
+        engine.add_object_file(binding.ObjectFileRef.from_data(object_code))
+        engine.finalize_object()
 
-    def __init__(self, object_code: bytes) -> None:
-        self._dropped = _dropped_engines
-        self._engine = None
+    def find(name: str) -> int:
         with lock:
-            while _dropped_engines:
-                _dropped_engines.pop().close()
-            _initialise()
-            # An engine must start with a module, and would compile it, empty as it is.
-            with binding.parse_assembly("") as empty:
-                self._engine = binding.create_mcjit_compiler(empty, _machine(GENERIC))
-                self._engine.remove_module(empty)
-            self._engine.add_object_file(binding.ObjectFileRef.from_data(object_code))
-            self._engine.finalize_object()
-        self.address = self.find("main")
+            return int(engine.get_function_address(name))
 
-    def find(self, name: str) -> int:
-        """Return the address of an exported function, or 0."""
+    def free() -> None:
         with lock:
-            return int(self._engine.get_function_address(name)) if self._engine else 0
+            engine.close()
 
-    def __del__(self) -> None:
-        # A finaliser may run inside LLVM's caller, or at exit under a running kernel.
-        if self._engine is not None:
-            self._dropped.append(self._engine)
+    return find, free
 
 
 @functools.cache

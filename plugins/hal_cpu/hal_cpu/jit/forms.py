@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
+import sys
 from typing import NamedTuple
-
-from llvmlite import binding
 
 from hal_core.contract import ArgumentError
 
@@ -27,7 +27,30 @@ class Form(NamedTuple):
     masked_stores: int = 0
 
 
-_HOST = binding.get_process_triple()
+def _host_triple() -> str:
+    machine = os.uname().machine
+    if sys.platform == "linux" and machine in ("x86_64", "aarch64"):
+        return f"{machine}-unknown-linux-gnu"
+    from llvmlite import binding
+
+    return str(binding.get_process_triple())
+
+
+def _host_features() -> set[str]:
+    """Ask Linux, which lists only what it has enabled, since LLVM is costly to load."""
+    try:
+        with open("/proc/cpuinfo", errors="replace") as file:
+            flags = re.search(r"^flags\s*:(.*)", file.read(1 << 14), re.M)
+    except OSError:
+        flags = None
+    if flags:
+        return {{"bmi1": "bmi", "abm": "lzcnt"}.get(flag, flag) for flag in flags[1].split()}
+    from llvmlite import binding
+
+    return {name for name, present in binding.get_host_cpu_features().items() if present}
+
+
+_HOST = _host_triple()
 _X86 = _HOST if _HOST.startswith("x86_64") else "x86_64-unknown-linux-gnu"
 _ARM = _HOST if _HOST.startswith(("aarch64", "arm64")) else "aarch64-unknown-linux-gnu"
 _LEVEL_3 = "avx2 fma f16c bmi bmi2 lzcnt movbe"
@@ -76,12 +99,8 @@ FORMS = (AVX512, AVX2, NEON, GENERIC)
 
 def host_forms() -> list[Form]:
     """List the forms that this processor can run, fastest first."""
-    features = binding.get_host_cpu_features()
-    return [
-        form
-        for form in FORMS
-        if form.triple == _HOST and all(features.get(name) for name in form.needs.split())
-    ]
+    features = _host_features()
+    return [form for form in FORMS if form.triple == _HOST and features >= set(form.needs.split())]
 
 
 def chosen_form() -> Form:

@@ -10,8 +10,8 @@ from llvmlite import binding
 
 from hal_core.contract import ArgumentError
 from hal_cpu.jit import cache, compiler
-from hal_cpu.jit.compiler import MachineCode
 from hal_cpu.jit.forms import FORMS, Form
+from hal_cpu.jit.linker import MachineCode
 
 _TYPES = {"ptr": "pointer", "float": "float32", "double": "float64", "i1": "bool"}
 _TYPES.update({f"i{bits}": f"bits{bits}" for bits in (8, 16, 32, 64)})
@@ -72,7 +72,7 @@ def _main() -> None:
         object_code = compiler.compile_object(text, form, vectorize=True)
     except RuntimeError as error:
         sys.exit(str(error))
-    MachineCode(object_code)
+    compiler.link(object_code)
     with binding.parse_assembly(text) as module:
         for symbol in (*module.functions, *module.global_variables):
             outside = symbol.is_declaration and not symbol.name.startswith("llvm.")
