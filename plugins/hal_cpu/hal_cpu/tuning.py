@@ -20,19 +20,19 @@ TRANSPOSE_SIDE = 64
 # Matrix products
 BLOCK_DEPTH = {16: 256, 32: 256, 64: 128}
 """By vector bytes: so many rows of a panel stay in the first-level cache."""
-STREAMED_DEPTH = 32
-"""The same where `b` is read once, where it lies, in long rows."""
 SCRATCH_BYTES = (512 << 10, 1 << 20)
 """A thread's scratch is as large as its second-level cache, within these bounds."""
 TILE_SHARE_OF_CACHE = 0.7
-RESIDENT_SHARE_OF_CACHE = 0.26
+RESIDENT_SHARE_OF_CACHE = 0.55
 """A `b` this small stays in the second-level cache, and is multiplied strip by strip."""
+RESIDENT_BYTES_PER_ROW = 256
+"""Its first reading is not prefetched, so each thread must have enough rows to make up for it."""
 PACKING_PIXELS = 512
 """Weights that change on each call are packed first if an image has this many outputs."""
 SPLIT_ELEMENTS_PER_THREAD = 64 << 10
 """A weight gradient smaller than this is summed in parts, to give each thread some."""
 TILE_CYCLES = 500
-STRAGGLER_SHARE = 0.3
+STRAGGLER_SHARE = 0.15
 """The part of a tile for which the other threads wait at the end of a step."""
 REREAD_CYCLES = 0.1
 """For an element that another tile reads too."""
@@ -66,6 +66,8 @@ MEMORY_BYTES_PER_CYCLE = 3.0
 # Depthwise convolution
 DEPTHWISE_RUNS = (8, 7, 4, 2, 1)
 """How many neighbouring outputs may be summed at once."""
+DEPTHWISE_PREFETCH_BYTES = 1 << 20
+"""A smaller input is still in the second-level caches."""
 
 # Softmax
 SOFTMAX_COLUMN_BYTES = 256 << 10

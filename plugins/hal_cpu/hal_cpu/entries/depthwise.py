@@ -68,6 +68,8 @@ def correlate(machine: Machine, work: Correlation) -> list[Step]:
     parts = ceil_div(units, machine.units_per_tile(units * blocks, cycles))
     zeros = array("d", bytes(8 * channels))
     plan = _plan(work, block, units, parts)._replace(zeros=zeros.buffer_info()[0])
+    if block == channels and work.x.size * work.x.itemsize > tuning.DEPTHWISE_PREFETCH_BYTES:
+        plan = plan._replace(prefetched_rows=min(work.stride[1], work.w.shape[4]))
     bias_dtype = work.bias.dtype if work.bias else dtype
     code = kernel(machine.form, depthwise, dtype, bias_dtype, work.activation, lanes, run)
     operands = (work.x, work.w, work.bias, work.residual, work.y)

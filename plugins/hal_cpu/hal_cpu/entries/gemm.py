@@ -129,15 +129,16 @@ class Tiling:
 
         depth = ceil_div(self._depth, splits)
         b_bytes = depth * self._columns * kind.size
-        resident = b_bytes <= machine.l2_bytes * tuning.RESIDENT_SHARE_OF_CACHE
+        resident = b_bytes <= min(
+            machine.l2_bytes * tuning.RESIDENT_SHARE_OF_CACHE,
+            self._rows / machine.threads * tuning.RESIDENT_BYTES_PER_ROW,
+        )
         self._by_strips = resident and not self._b and (work.packed or short_rows)
         blocks = max(round(depth / tuning.BLOCK_DEPTH[machine.form.vector_bytes]), 1)
         if on_stack:
             blocks = ceil_div(depth, _STACK_DEPTH)
         elif self._by_strips:
             blocks = ceil_div(depth, LONGEST_SIDE)
-        elif b_lies and not short_rows and not work.packed:
-            blocks = ceil_div(depth, tuning.STREAMED_DEPTH)
         self._block_depth = min(pad_up(ceil_div(depth, blocks), 16), depth, LONGEST_SIDE)
         self._keeps_sums = not direct or self._block_depth < depth
         self.cycles, self._row_tiles, self._column_tiles = self._cut()

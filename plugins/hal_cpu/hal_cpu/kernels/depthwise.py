@@ -50,6 +50,8 @@ class Depthwise(NamedTuple):
     parts: Word = 1
     zeros: Word = 0
     """The address of a pixel of padding."""
+    prefetched_rows: Word = 0
+    """So many of the window's last rows are new to the cache, and asked for one run ahead."""
 
 
 def _tile(code: Code, plan: Depthwise) -> tuple[Value, Value, Value, Value, Value]:
@@ -82,8 +84,21 @@ def depthwise(
             used = _list_lines(code, plan, run, row, left, x, w, table)
             target = y + plan.y.offset(row.image, (*row.position, left))
             addend = residual + plan.residual.offset(row.image, (*row.position, left))
+            following = (*row.position, left + run.outputs)
+            corner = [
+                at * s.stride - s.before for at, s in zip(following, plan.slides, strict=True)
+            ]
+            coming = x + plan.x.offset(row.image, (*corner[:2], corner[2] + run.taps - run.stride))
+            line_step = plan.slides[1].dilation * plan.x.spatial[1]
             with code.loop(high, start=low, step=lanes) as unclipped:
                 channel = unclipped.at_most(plan.channels - lanes)
+                with code.loop(plan.prefetched_rows) as back:
+                    rows = coming + (plan.slides[1].taps - 1 - back) * line_step
+                    _prefetch_share(rows, channel, lanes, run.outputs * run.stride)
+                with code.when(plan.prefetched_rows > 0):
+                    _prefetch_share(
+                        target + plan.y.spatial[2] * run.outputs, channel, lanes, run.outputs
+                    )
                 start = code.variable(code.constant(0, working.storage, lanes))
                 with code.when(bias.address.ne(0)):
                     start.value = read(code, bias + channel, lanes)
@@ -97,6 +112,12 @@ def depthwise(
                 for index, total in enumerate(sums):
                     place = target + channel + plan.y.spatial[2] * index
                     write(code, place, activate(total.value, activation))
+
+
+def _prefetch_share(start: Pointer, channel: Value, lanes: int, pixels: int) -> None:
+    """Prefetch part of some dense pixels, so that the loop over channels covers them in order."""
+    for offset in range(0, lanes * pixels, 64 // start.element.size):
+        (start + channel * pixels + offset).prefetch()
 
 
 def _list_lines(

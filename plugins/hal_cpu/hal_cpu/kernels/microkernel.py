@@ -15,6 +15,7 @@ from hal_cpu.jit.values import Element, Pointer, Value, element
 MOST_ROWS = 8
 UNROLL = 4
 _LINE_BYTES = 64
+_STRIPS_AHEAD = 2
 
 
 class Clamp(IntEnum):
@@ -81,9 +82,11 @@ def microkernel(module: Module, dtype: str, rows: int, vectors: int) -> None:
         row, panel, column, ahead = map(code.variable, (*line[:3], line.prefetch))
         with code.loop(line.count):
             product = code.read(Product, code.arguments[0])
+            # A tile in a strip may be too brief to hide a miss, so it asks for a later strip's.
+            wanted = row.value + line.across * (_STRIPS_AHEAD * rows)
             for matrix in (product.out, product.addends[-1]):
                 with code.when(matrix.address.ne(0)):
-                    for start in _starts(code, kind, matrix, row.value, rows):
+                    for start in _starts(code, kind, matrix, wanted, rows):
                         for offset in range(0, vectors * lanes, _LINE_BYTES // kind.size):
                             (start + column.value + offset).prefetch()
             zero = code.constant(0, kind.storage, lanes)
@@ -203,7 +206,7 @@ class Multiplier:
             upcoming = product.b.address + (panel + 1) * product.panel_stride * size
             upcoming = (column + width < columns).select(upcoming, following)
             ahead = following.eq(0).select(record.address, upcoming)
-            narrower = column + width > columns
+            narrower = (column + width > columns).select(1, 0)
             tall = Line(0, panel, column, self._tall, 0, ahead, step)
             ahead = code.call(self._kernel(self._height, narrower), record, code.write(tall))
             with code.when(self._tall < self._strips):
@@ -214,18 +217,21 @@ class Multiplier:
 
     def by_strips(self, product: Product, columns: Value) -> None:
         """Finish each strip before the next, so that `a` and `out` are met in order."""
-        code, width = self._code, self._kernels.columns
+        code, width, size = self._code, self._kernels.columns, self._kind.size
         record, whole = code.write(product), columns // width
+        chances = whole.at_least(1) * self._kernels.prefetches
+        step = ((self._height * (size * UNROLL) + chances - 1) // chances).at_most(_LINE_BYTES)
         with code.loop(self._strips) as strip:
             height = (strip < self._tall).select(self._height, self._height - 1)
             row = strip * self._height - (strip - self._tall).at_least(0)
-            for line, narrower in (
-                (Line(row, 0, 0, whole, 1, record), whole < 0),
-                (Line(row, whole, whole * width, 1, 1, record), whole >= 0),
-            ):
-                with code.when(narrower.select(whole * width < columns, whole > 0)):
-                    code.call(self._kernel(height, narrower), record, code.write(line))
+            ahead = product.a.address + (row + height * _STRIPS_AHEAD) * product.a.stride * size
+            with code.when(whole > 0):
+                line = Line(row, 0, 0, whole, 1, ahead, step)
+                code.call(self._kernel(height, False), record, code.write(line))
+            with code.when(whole * width < columns):
+                line = Line(row, whole, whole * width, 1, 1, record)
+                code.call(self._kernel(height, True), record, code.write(line))
 
-    def _kernel(self, height: Value, narrower: Value) -> Value:
+    def _kernel(self, height: Value, narrower: Value | int) -> Value:
         whole = Microkernels._fields.index("whole")
-        return self._table[narrower.select(whole + MOST_ROWS + 1, whole) + height]
+        return self._table[height + narrower * (MOST_ROWS + 1) + whole]

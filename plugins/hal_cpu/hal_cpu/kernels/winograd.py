@@ -258,7 +258,9 @@ def _transform_patches(
         with code.loop(patches.channels, step=code.form.vector_bytes // _FLOAT.size) as channel:
 
             def place(number: Value) -> Pointer:
-                return code.pointer(pixels[number], _FLOAT) + channel
+                here = code.pointer(pixels[number], _FLOAT) + channel
+                (here + patches.image.pixel_stride * OUTPUT_SIDE).prefetch(level=2)
+                return here
 
             def store(row: Value, column: int, value: Value) -> None:
                 point = row * SIDE + column
@@ -294,7 +296,9 @@ def _output_patch(
             with code.when(width > across):
                 total = code.variable(value + shift.value)
                 with code.when(residual.address.ne(0)):
-                    total.value += (residual + plan.residual.offset(*pixel) + channel).load(lanes)
+                    addend = residual + plan.residual.offset(*pixel) + channel
+                    total.value += addend.load(lanes)
+                    (addend + plan.residual.pixel_stride * OUTPUT_SIDE).prefetch()
                 target = y + plan.y.offset(*pixel) + channel
                 target.store(activate(total.value, activation))
                 (target + plan.y.pixel_stride * OUTPUT_SIDE).prefetch()
