@@ -96,6 +96,24 @@ def test_padding_too_wide_for_32_bit_coordinates_leaves_the_centre_tap(channels_
     check_every_entry(expected, hal.conv, x, w, dilation=1 << 20, padding=1 << 20)
 
 
+@pytest.mark.parametrize(("depth", "columns"), [(2**23 + 5, 1), (1089 * 256 + 7, 16)])
+def test_a_very_deep_sum_keeps_its_precision(depth, columns):
+    a, b = np.broadcast_to(np.float32(0.1), (2, depth)), np.ones((depth, columns), np.float32)
+    bias = np.full(columns, 1000, np.float32)
+    expected = np.full((2, columns), float(a[0, 0]) * depth + 1000)
+    check_every_entry(expected, hal.matmul, a, b, bias)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_the_data_gradient_of_a_huge_window_matches_the_reference(channels_last):
+    pads = [(1, 2), (0, 3)]
+    settings = {"stride": [2, 3], "padding": pads, "dilation": [1, 2], "groups": 2, "flip": True}
+    w, x_shape = draw((6, 2, 20, 15), channels_last), (3, 4, 22, 31)
+    dy = draw(hal.conv_output_shape(x_shape, w.shape, **settings), channels_last)
+    expected = reference.conv_backward_data(dy, w, x_shape, **settings)
+    check_every_entry(expected, hal.conv_backward_data, dy, w, x_shape, **settings)
+
+
 def test_staged_images_are_convolved_a_few_at_a_time(cpu):
     x, w = draw((7, 16, 100, 100)), draw((16, 16, 3, 3))
     settings = {"stride": [1, 1], "padding": [(1, 1)] * 2, "dilation": [1, 1]}

@@ -8,7 +8,12 @@ from functools import partial
 from hal_core.contract import LAST_RESORT, ConvProblem, Direction, Entry, Run
 from hal_cpu import tuning
 from hal_cpu.entries import conv_gemm, depthwise, winograd
-from hal_cpu.entries.correlation import Correlation, as_stated, data_gradient
+from hal_cpu.entries.correlation import (
+    Correlation,
+    as_stated,
+    cheapest_data_gradient,
+    data_gradient,
+)
 from hal_cpu.entries.elementwise import zero_step
 from hal_cpu.entries.gemm import most_splits, scratch_bytes
 from hal_cpu.entries.machine import Machine
@@ -28,7 +33,9 @@ def entries(machine: Machine, problem: ConvProblem) -> list[Entry]:
     backward = problem.direction is Direction.BACKWARD_DATA
 
     def build(work: Correlation, correlate: Callable[[Machine, Correlation], list[Step]]) -> Run:
-        parts, covered = data_gradient(work) if backward else ([work], True)
+        # The depthwise kernel needs its packed weights to stay the weights.
+        gradient = data_gradient if correlate is depthwise.correlate else cheapest_data_gradient
+        parts, covered = gradient(work) if backward else ([work], True)
         steps = [] if covered else [zero_step(machine, work.x)]
         return Program(steps + [step for part in parts for step in correlate(machine, part)]).run
 

@@ -11,6 +11,7 @@ from hal_cpu.entries.machine import Strided
 from hal_cpu.programs import BUFFERS
 
 SPATIAL = (3, 4, 5)
+_EXCHANGE_GAIN = 4
 
 
 class Correlation(NamedTuple):
@@ -122,6 +123,26 @@ def data_gradient(forward: Correlation) -> tuple[list[Correlation], bool]:
         dilation = tuple(phase.dilation for phase in choice)
         parts.append(Correlation(forward.y, weights, target, (1, 1, 1), before, dilation))
     return parts, sum(part.y.size for part in parts) == x.size
+
+
+def cheapest_data_gradient(forward: Correlation) -> tuple[list[Correlation], bool]:
+    """The same, except that the weights may play the image, and y's gradient the weights.
+
+    An input is met at `output * stride + tap * dilation`, so the two can change places. That pays
+    where there are far more taps than outputs, since nearly all taps would then meet padding.
+    """
+    x, w, y = forward.x, forward.w, forward.y
+    exchanged = forward._replace(
+        x=x.permuted(2, 1, 0, *SPATIAL),
+        w=y.permuted(1, 2, 0, *SPATIAL),
+        y=w.permuted(2, 0, 1, *SPATIAL),
+        stride=forward.dilation,
+        dilation=forward.stride,
+    )
+    usual, other = (
+        math.prod(work.w.shape[3:]) / math.prod(work.stride) for work in (forward, exchanged)
+    )
+    return data_gradient(exchanged if other * _EXCHANGE_GAIN < usual else forward)
 
 
 def _phases(size: int, taps: int, stride: int, before: int, dilation: int) -> list[_Phase]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ _CLAMPS = {None: Clamp.NONE, "relu": Clamp.RELU, "relu6": Clamp.RELU6}
 _STACK_DEPTH = 32
 _SHORT_ROW_BYTES = 512
 _SHALLOWEST_SPLIT = 128
+_MOST_BLOCKS_IN_ONE_SUM = 1024
 
 
 class Multiplication(NamedTuple):
@@ -140,7 +142,9 @@ class Tiling:
         elif self._by_strips:
             blocks = ceil_div(depth, LONGEST_SIDE)
         self._block_depth = min(pad_up(ceil_div(depth, blocks), 16), depth, LONGEST_SIDE)
-        self._keeps_sums = not direct or self._block_depth < depth
+        blocks = ceil_div(depth, self._block_depth)
+        self._blocks_per_total = math.isqrt(blocks) if blocks > _MOST_BLOCKS_IN_ONE_SUM else 0
+        self._sum_buffers = 2 if self._blocks_per_total else int(not direct or blocks > 1)
         self.cycles, self._row_tiles, self._column_tiles = self._cut()
 
     def _cut(self) -> tuple[float, int, int]:
@@ -204,7 +208,7 @@ class Tiling:
         return (
             (rows + SLACK) * self._pitch(depth) * size if self._a else 0,
             (depth + SLACK) * self._pitch(columns) * size if self._b else 0,
-            rows * self._pitch(columns) * size if self._keeps_sums else 0,
+            rows * self._pitch(columns) * size * self._sum_buffers,
         )
 
     def _pitch(self, columns: int) -> int:
@@ -223,7 +227,7 @@ class Tiling:
         rows, columns = self._sides(self._row_tiles, self._column_tiles)
         heights = share_sizes(self._rows, self._row_tiles)
         kernels, owners = microkernels(form, kind.name, tile, heights, self._columns)
-        a_bytes, b_bytes, _ = self._buffers(rows, columns)
+        a_bytes, b_bytes, sums_bytes = self._buffers(rows, columns)
 
         def extra(addend: Matrix | None) -> Operand:
             move = cheapest_gather(addend, tile.lanes) if addend and self._out else None
@@ -244,6 +248,8 @@ class Tiling:
             residual=extra(work.residual),
             out=out,
             sums=Operand(row_stride=self._pitch(columns), scratch_offset=a_bytes + b_bytes),
+            totals=Operand(scratch_offset=a_bytes + b_bytes + sums_bytes // 2),
+            blocks_per_total=self._blocks_per_total,
             rows=self._rows,
             columns=self._columns,
             depth=self._depth,

@@ -40,6 +40,9 @@ class Gemm(NamedTuple):
     out: Operand = Operand()
     sums: Operand = Operand()
     """The place of unfinished sums in the scratch."""
+    totals: Operand = Operand()
+    blocks_per_total: Word = 0
+    """A very deep sum moves to `totals` this often, before it dwarfs its terms; 0 for never."""
     rows: Word = 1
     columns: Word = 1
     depth: Word = 1
@@ -114,12 +117,11 @@ class _Tile:
             b = self._fetch("b", (k, deep, self.column, self.columns), b_here)
             final = direct & (k + deep).eq(end)
             out = self._lying("out", self.row, self.column + self.split * plan.split_stride)
-            addends = (
-                self._only_if(primed | (k > start), sums),
-                self._only_if(final, self._lying("bias", self.row, self.column)),
-                self._only_if(final, self._lying("residual", self.row, self.column)),
-            )
-            target = Rows(*(final.select(*pair) for pair in zip(out, sums, strict=True)))
+            earlier, carried, unfinished = self._carry(sums, primed, k - start, end - k - deep)
+            bias = self._lying("bias", self.row, self.column)
+            residual = self._only_if(final, self._lying("residual", self.row, self.column))
+            addends = (earlier, self._either(final, bias, carried), residual)
+            target = self._either(final, out, unfinished)
             clamp = final.select(plan.clamp, 0)
             product = Product(a, b, plan.panel_stride, deep, target, addends, clamp)
             for by_strips in code.branches(plan.by_strips.ne(0)):
@@ -129,6 +131,24 @@ class _Tile:
                     multiplier.by_panels(product, self.columns, self._following(k + deep, end))
         with code.when(~direct):
             self._store(area, sums)
+
+    def _carry(self, sums: Rows, primed: Value, done: Value, left: Value) -> tuple[Rows, ...]:
+        """Return two matrices that this block adds to its product, and where the result waits."""
+        plan = self.plan
+        totals = Rows(self._in_scratch(plan.totals), sums.stride)
+        staged, period = plan.blocks_per_total.ne(0), plan.blocks_per_total * plan.block_depth
+        phase = staged.select(done % period.at_least(1), done)
+        # The block before the last moves too, so that the last has only the totals to add.
+        last = staged & left.eq(0)
+        moves = (
+            staged & ~last & ((phase + plan.block_depth).eq(period) | (left <= plan.block_depth))
+        )
+        earlier = self._only_if(phase.ne(0) | primed & done.eq(0), sums)
+        return (
+            self._either(last, totals, earlier),
+            self._only_if(moves & (done >= period), totals),
+            self._either(moves, totals, sums),
+        )
 
     def _following(self, k: Value, end: Value) -> Value:
         """Return the packed panel that comes after this block's: deeper, or the next tile's."""
@@ -181,6 +201,10 @@ class _Tile:
     def _in_scratch(self, operand: Operand) -> Value:
         address: Value = self.scratch + operand.scratch_offset
         return address
+
+    @staticmethod
+    def _either(condition: Value, chosen: Rows, otherwise: Rows) -> Rows:
+        return Rows(*(condition.select(*pair) for pair in zip(chosen, otherwise, strict=True)))
 
     @staticmethod
     def _only_if(condition: Value, rows: Rows) -> Rows:
