@@ -13,6 +13,9 @@ LARGEST_TILE_CYCLES = 300_000
 """About how long an urgent stream waits for a thread, outside matrix products."""
 TILES_PER_THREAD = 4
 """More tiles even out threads that run at different speeds."""
+OWN_PIXELS = 64
+"""With this many pixels each, threads keep their part of the image from layer to layer, since data
+is slow to pass between cores. With fewer, they share out the channels and so the weights."""
 
 # Elementwise work
 TRANSPOSE_SIDE = 64
@@ -31,13 +34,15 @@ PACKING_PIXELS = 512
 """Weights that change on each call are packed first if an image has this many outputs."""
 SPLIT_ELEMENTS_PER_THREAD = 64 << 10
 """A weight gradient smaller than this is summed in parts, to give each thread some."""
-TILE_CYCLES = 500
+TILE_CYCLES = 2000
 STRAGGLER_SHARE = 0.15
 """The part of a tile for which the other threads wait at the end of a step."""
 REREAD_CYCLES = 0.1
 """For an element that another tile reads too."""
 PACKED_REREAD_CYCLES = 0.3
 """The same for packed weights, which in a whole network come from main memory."""
+PASSING_CYCLES = 10.0
+"""For a result that another core will want."""
 VECTOR_MOVE_CYCLES = 2.5
 SCALAR_MOVE_CYCLES = 2.5
 TRANSPOSE_CYCLES = 0.25
@@ -66,8 +71,8 @@ MEMORY_BYTES_PER_CYCLE = 3.0
 # Depthwise convolution
 DEPTHWISE_RUNS = (8, 7, 4, 2, 1)
 """How many neighbouring outputs may be summed at once."""
-DEPTHWISE_PREFETCH_BYTES = 1 << 20
-"""A smaller input is still in the second-level caches."""
+DEPTHWISE_PREFETCH_BYTES = 256 << 10
+"""A smaller input is still in the second-level cache."""
 
 # Softmax
 SOFTMAX_COLUMN_BYTES = 256 << 10

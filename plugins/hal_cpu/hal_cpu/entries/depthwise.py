@@ -25,7 +25,7 @@ from hal_cpu.programs import BUFFERS, NOWHERE, WORKSPACE, Place, Program, Step, 
 _MOST_TAPS_IN_REGISTERS = 7
 _GRADIENT_VECTORS = 4
 _LINE_CYCLES = 12
-_CHANNEL_BLOCK = 64
+_CHANNEL_BLOCK = 32
 
 
 def is_depthwise(work: Correlation) -> bool:
@@ -61,11 +61,13 @@ def correlate(machine: Machine, work: Correlation) -> list[Step]:
     lanes = min(lanes_of(machine.form, dtype), 1 << channels.bit_length() - 1)
     run, width = _choose_run(work), work.y.shape[5]
     units = work.y.size // (channels * width) * ceil_div(width, run.outputs)
-    block = _block_channels(machine, channels, units)
+    block = _block_channels(machine, work)
     taps = math.prod(work.w.shape[3:])
     cycles = ceil_div(block, lanes) * run.outputs * (taps / 2 + 2) + taps / run.taps * _LINE_CYCLES
     blocks = ceil_div(channels, block)
     parts = ceil_div(units, machine.units_per_tile(units * blocks, cycles))
+    if parts > 1 and blocks == 1:
+        parts = min(pad_up(parts, machine.threads), units)
     zeros = array("d", bytes(8 * channels))
     plan = _plan(work, block, units, parts)._replace(zeros=zeros.buffer_info()[0])
     if block == channels and work.x.size * work.x.itemsize > tuning.DEPTHWISE_PREFETCH_BYTES:
@@ -88,7 +90,7 @@ def weight_gradient(machine: Machine, work: Correlation) -> list[Step]:
     rows = work.y.size // (work.groups * work.y.shape[5])
     per_tile = machine.units_per_tile(rows, sums.size * work.y.shape[5] / lanes)
     parts = min(_most_parts(machine), 1 << ceil_div(rows, per_tile).bit_length() - 1)
-    block = _block_channels(machine, work.groups, rows)
+    block = _block_channels(machine, work)
     plan = _plan(work._replace(w=sums), block, rows, parts)
     code = kernel(machine.form, depthwise_weight_gradient, work.x.dtype, lanes, _GRADIENT_VECTORS)
     tiles = parts * ceil_div(work.groups, block)
@@ -104,9 +106,10 @@ def _most_parts(machine: Machine) -> int:
     return 1 << (machine.threads * tuning.TILES_PER_THREAD - 1).bit_length()
 
 
-def _block_channels(machine: Machine, channels: int, units: int) -> int:
-    """Split the channels only where there are too few units to keep all threads equally busy."""
-    blocks = ceil_div(machine.threads * tuning.TILES_PER_THREAD, units)
+def _block_channels(machine: Machine, work: Correlation) -> int:
+    """Split the channels only where there are too few pixels for the threads."""
+    pixels, channels = work.y.size // work.groups, work.groups
+    blocks = 1 if pixels >= machine.threads * tuning.OWN_PIXELS else machine.threads
     return min(pad_up(ceil_div(channels, blocks), _CHANNEL_BLOCK), channels)
 
 

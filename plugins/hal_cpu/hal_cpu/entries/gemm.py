@@ -145,6 +145,7 @@ class Tiling:
         blocks = ceil_div(depth, self._block_depth)
         self._blocks_per_total = math.isqrt(blocks) if blocks > _MOST_BLOCKS_IN_ONE_SUM else 0
         self._sum_buffers = 2 if self._blocks_per_total else int(not direct or blocks > 1)
+        self._owns_rows = work.packed and self._rows >= machine.threads * tuning.OWN_PIXELS
         self.cycles, self._row_tiles, self._column_tiles = self._cut()
 
     def _cut(self) -> tuple[float, int, int]:
@@ -183,6 +184,8 @@ class Tiling:
         tiles = down * across * self._work.groups * self._splits
         if tiles == 1 or threads == 1:
             return each * tiles
+        if self._owns_rows and down % threads:
+            each += rows * columns * tuning.PASSING_CYCLES
         waves = ceil_div(tiles, threads) + tuning.STRAGGLER_SHARE
         return each * waves + tuning.SMALLEST_TILE_CYCLES
 
@@ -256,7 +259,7 @@ class Tiling:
             groups=work.groups,
             row_tiles=self._row_tiles,
             column_tiles=self._column_tiles,
-            columns_outermost=self._columns > self._rows,
+            columns_outermost=self._columns > self._rows and not self._owns_rows,
             splits=self._splits,
             split_stride=work.groups * self._rows * self._columns,
             block_depth=self._block_depth,

@@ -56,8 +56,7 @@ class Depthwise(NamedTuple):
 
 def _tile(code: Code, plan: Depthwise) -> tuple[Value, Value, Value, Value, Value]:
     """Return the tile's part, its first and end unit, and its first and end channel."""
-    blocks = (plan.channels + plan.block_channels - 1) // plan.block_channels
-    part, block = divmod(code.arguments[2], blocks)
+    block, part = divmod(code.arguments[2], plan.parts)
     first, units = share(part, plan.parts, plan.units)
     low = block * plan.block_channels
     return part, first, first + units, low, (low + plan.block_channels).at_most(plan.channels)
