@@ -45,8 +45,8 @@ if TYPE_CHECKING:
     from hal_core.ops.plans import Candidate, Plan
     from hal_core.ops.pooling import avg_pool, max_pool
     from hal_core.ops.softmax import log_softmax, softmax, softmax_backward
+    from hal_core.runtime.bfloat import bfloat16
     from hal_core.runtime.device import Device, MemoryStats, device, devices
-    from hal_core.runtime.dtypes import bfloat16
     from hal_core.runtime.event import Event
     from hal_core.runtime.graph import Graph
     from hal_core.runtime.interchange import from_dlpack
@@ -145,7 +145,7 @@ _NAMES = {
     "ops.pooling": "avg_pool max_pool",
     "ops.softmax": "log_softmax softmax softmax_backward",
     "runtime.device": "Device MemoryStats device devices",
-    "runtime.dtypes": "bfloat16",
+    "runtime.bfloat": "bfloat16",
     "runtime.event": "Event",
     "runtime.graph": "Graph",
     "runtime.interchange": "from_dlpack",

@@ -9,7 +9,7 @@ from dataclasses import replace
 from hal_core.contract import ConvProblem, Direction, ElementwiseKind, Entry, TensorSpec
 from hal_core.ops.recipe import Pick, Place, Recipe, densified, packing_each_time, places_of
 from hal_core.ops.rewrites import Rewrite, Rewritten, operand_names, with_operands
-from hal_core.runtime.dtypes import HALVES
+from hal_core.runtime.dtypes import is_half
 from hal_core.runtime.layout import alignment_of
 
 BATCHED = ("x", "y", "residual")
@@ -56,7 +56,7 @@ def splits_to_fit(problem: ConvProblem) -> Iterator[Rewrite]:
 
 def _can_split(problem: ConvProblem) -> bool:
     # The parts' gradients would be summed in half precision.
-    return problem.direction is not Direction.BACKWARD_WEIGHTS or problem.w.dtype not in HALVES
+    return problem.direction is not Direction.BACKWARD_WEIGHTS or not is_half(problem.w.dtype)
 
 
 def _largest_divisor(number: int, most: int) -> int:

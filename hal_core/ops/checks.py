@@ -11,7 +11,7 @@ from hal_core.contract import Activation, ElementwiseKind, Entry, TensorSpec
 from hal_core.ops.dispatch import Call
 from hal_core.ops.recipe import Pick, Place, Recipe, densified, places_of
 from hal_core.ops.rewrites import add_epilogue
-from hal_core.runtime.dtypes import FLOAT32, FLOATS, HALVES, DType
+from hal_core.runtime.dtypes import FLOAT32, DType, is_float, is_half
 from hal_core.runtime.layout import Layout, dense_layout
 
 
@@ -19,7 +19,7 @@ def common_float(call: Call, **operands: Layout | None) -> DType:
     """Return the one floating-point type of the operands that are present."""
     types = {name: layout.spec.dtype for name, layout in operands.items() if layout is not None}
     first, dtype = next(iter(types.items()))
-    if dtype not in FLOATS:
+    if not is_float(dtype):
         raise call.error(
             f"{first} is {dtype.name}, but must be float16, bfloat16, float32 or float64. "
             "Convert it with `hal.copy(x, dtype)`."
@@ -39,7 +39,7 @@ def check_bias(call: Call, bias: Layout | None, size: int, dtype: DType) -> None
         return
     if bias.spec.shape != (size,):
         raise call.error(f"bias has shape {bias.spec.shape}, but must have {(size,)}.")
-    allowed = [dtype, FLOAT32] if dtype in HALVES else [dtype]
+    allowed = [dtype, FLOAT32] if is_half(dtype) else [dtype]
     if bias.spec.dtype not in allowed:
         names = " or ".join(choice.name for choice in allowed)
         raise call.error(f"bias is {bias.spec.dtype.name}, but must be {names}.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from typing import Any
 
-import ml_dtypes
+import numpy as np
 
 from hal_core.contract import ArgumentError, ElementwiseKind, ElementwiseProblem
 from hal_core.ops import checks
@@ -55,13 +55,19 @@ def copy(
 
 
 def _binary(tensors: Operator, number: Operator, a: Any, b: Any, out: Any, stream: Any) -> Tensor:
-    if type(b) is Tensor or not isinstance(b, numbers.Real | ml_dtypes.bfloat16):
+    if type(b) is Tensor or not _is_number(b):
         return tensors.run((a, b), (), out, stream)
     try:
         # As text, because 0.0 equals -0.0 and NaN equals nothing.
         return number.run((a, None), (float(b).hex(),), out, stream)
     except OverflowError:
         raise ArgumentError(f"{number.name}: b is too large for any floating-point type.") from None
+
+
+def _is_number(value: object) -> bool:
+    if isinstance(value, numbers.Real):
+        return True
+    return isinstance(value, np.generic) and value.dtype.name == "bfloat16"
 
 
 def _describe_binary(call: Call, a: Layout, b: Layout | None, number: str | None = None) -> Task:

@@ -23,7 +23,7 @@ from hal_core.contract import (
     channels_last_order,
 )
 from hal_core.ops.recipe import Pick, Place, Recipe, densified, places_of
-from hal_core.runtime.dtypes import FLOAT32, HALVES
+from hal_core.runtime.dtypes import FLOAT32, is_half
 
 Assemble: TypeAlias = Callable[[Entry, Pick], Entry]
 Rewritten: TypeAlias = tuple[Problem, Assemble] | None
@@ -148,7 +148,7 @@ def _widen(problem: Problem) -> Rewritten:
     if _is_copy(problem):
         return None
     wanted = [
-        densified(spec, dtype=FLOAT32) if spec and spec.dtype in HALVES else spec
+        densified(spec, dtype=FLOAT32) if spec and is_half(spec.dtype) else spec
         for spec in problem.operands
     ]
     return _staged(problem, "float32", wanted)

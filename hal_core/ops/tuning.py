@@ -32,7 +32,7 @@ from hal_core.ops.search import Contender, Search
 from hal_core.runtime import staging
 from hal_core.runtime.capturing import capturing
 from hal_core.runtime.device import Device
-from hal_core.runtime.dtypes import FLOATS
+from hal_core.runtime.dtypes import is_float
 from hal_core.runtime.lane import Step
 from hal_core.runtime.layout import dense_layout
 from hal_core.runtime.pool import Block
@@ -53,7 +53,7 @@ def fastest(search: Search) -> Contender | None:
     problem = search.task.problem
     assert problem is not None
     contenders = search.worth_timing()
-    if len(contenders) < 2 or any(spec and spec.dtype not in FLOATS for spec in problem.operands):
+    if len(contenders) < 2 or any(spec and not is_float(spec.dtype) for spec in problem.operands):
         return None
     if getattr(problem, "scalar", None) is not None:
         return None  # Each number would be a problem of its own, and could overflow the trial.

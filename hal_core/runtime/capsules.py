@@ -15,20 +15,20 @@ import numpy as np
 
 from hal_core.contract import ArgumentError, TensorSpec, dense_strides
 from hal_core.runtime.aliasing import array_at
-from hal_core.runtime.dtypes import DType, bfloat16
+from hal_core.runtime.dtypes import DType, as_dtype
 from hal_core.runtime.layout import MOST_AXES
 
 VERSION = (1, 0)
 _READ_ONLY, _COPIED = 1, 2
 _LEGACY_NAME, _VERSIONED_NAME = b"dltensor", b"dltensor_versioned"
-_TYPES: dict[tuple[int, int], DType] = {
-    **{(0, bits): np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{(1, bits): np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{(2, bits): np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    (4, 16): bfloat16,
-    (6, 8): np.dtype(np.bool_),
+_TYPES = {
+    **{(0, bits): f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{(1, bits): f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{(2, bits): f"float{bits}" for bits in (16, 32, 64)},
+    (4, 16): "bfloat16",
+    (6, 8): "bool",
 }
-_TYPE_CODES = {dtype: code for (code, _), dtype in _TYPES.items()}
+_TYPE_CODES = {name: code for (code, _), name in _TYPES.items()}
 
 
 class _Description(ctypes.Structure):
@@ -90,13 +90,13 @@ def read(capsule: object) -> Contents:
         found = _Description.from_address(_pointer_of(capsule, _LEGACY_NAME))
     else:
         raise ArgumentError(f"its __dlpack__ gave {capsule!r}, not an unused DLPack capsule")
-    dtype = _TYPES.get((found.type_code, found.bits)) if found.lanes == 1 else None
-    if dtype is None:
+    name = _TYPES.get((found.type_code, found.bits)) if found.lanes == 1 else None
+    if name is None:
         raise ArgumentError(
             f"its type (DLPack code {found.type_code}, {found.bits} bits, {found.lanes} lanes) is "
             "no real floating-point, integer or bool type"
         )
-    ndim = found.ndim
+    dtype, ndim = as_dtype(name), found.ndim
     if not 0 <= ndim <= MOST_AXES:
         raise ArgumentError(f"it has {ndim} axes, and the most is {MOST_AXES}")
     shape = tuple(found.shape[:ndim])
@@ -128,7 +128,7 @@ def make(
     else:
         made = _Description.from_address(_pointer_of(capsule, _LEGACY_NAME))
     made.device_type, made.device_id = device
-    made.type_code = _TYPE_CODES[spec.dtype]
+    made.type_code = _TYPE_CODES[spec.dtype.name]
     if not spec.size and device[0] != 1:
         made.data = None
     return capsule

@@ -2,33 +2,55 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from hal_core.contract import ArgumentError
 
 DType: TypeAlias = np.dtype[Any]
 
-bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
-HALVES = (np.dtype(np.float16), bfloat16)
-FLOATS = (*HALVES, FLOAT32, np.dtype(np.float64))
-_INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
-_KNOWN = {dtype: dtype for dtype in (*FLOATS, *_INTEGERS, np.dtype(np.bool_))}
+_NAMES = (
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    "bool",
+)
+_known: dict[DType, DType] = {np.dtype(n): np.dtype(n) for n in _NAMES if n != "bfloat16"}
 
 
 def as_dtype(value: Any) -> DType:
     """Return the supported type that `value` names, in the machine's byte order."""
-    try:
-        dtype = None if value is None else np.dtype(value)
-        found = (
-            None if dtype is None else _KNOWN.get(dtype if dtype.isnative else dtype.newbyteorder())
-        )
-    except (TypeError, ValueError, SyntaxError):
-        found = None
+    found = _look_up(value)
     if found is None:
-        names = ", ".join(known.name for known in _KNOWN)
-        raise ArgumentError(f"The type {value!r} is not supported. Use one of: {names}.")
+        from hal_core.runtime.bfloat import bfloat16  # Also teaches NumPy the name.
+
+        _known[bfloat16] = bfloat16
+        found = _look_up(value)
+    if found is None:
+        raise ArgumentError(
+            f"The type {value!r} is not supported. Use one of: {', '.join(_NAMES)}."
+        )
     return found
+
+
+def is_float(dtype: DType) -> bool:
+    """Say whether a supported type is a floating-point one."""
+    return dtype.kind not in "biu"
+
+
+def is_half(dtype: DType) -> bool:
+    """Say whether a supported type is float16 or bfloat16."""
+    return dtype.itemsize == 2 and is_float(dtype)
+
+
+def _look_up(value: Any) -> DType | None:
+    if value is not None:
+        with contextlib.suppress(TypeError, ValueError, SyntaxError):
+            dtype = np.dtype(value)
+            return _known.get(dtype if dtype.isnative else dtype.newbyteorder())
+    return None

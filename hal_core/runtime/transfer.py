@@ -13,7 +13,7 @@ from hal_core.runtime import staging
 from hal_core.runtime.aliasing import check_writable, is_same_view, overlap
 from hal_core.runtime.capturing import forbid_during_capture
 from hal_core.runtime.copying import copy_step
-from hal_core.runtime.dtypes import FLOATS, DType, as_dtype
+from hal_core.runtime.dtypes import DType, as_dtype, is_float
 from hal_core.runtime.event import Event
 from hal_core.runtime.host import HostStream
 from hal_core.runtime.interchange import as_tensor, host_view
@@ -220,7 +220,7 @@ def _check_fit(
             f"copy_from: the source has shape {shape}, but the destination {destination.shape}."
         )
     wanted = destination.dtype
-    if wanted in FLOATS or np.can_cast(dtype, wanted):
+    if is_float(wanted) or np.can_cast(dtype, wanted):
         return
     if values is None or not {dtype.kind, wanted.kind} <= {"i", "u"} or not _holds(wanted, values):
         raise ArgumentError(

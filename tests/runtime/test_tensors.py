@@ -142,3 +142,13 @@ def test_integers_convert_only_where_no_value_is_lost(sim):
         for convert in (small.copy_from, lambda values: sim.tensor(values, "uint8")):
             with pytest.raises(hal.ArgumentError, match="uint8"):
                 convert(lossy)
+
+
+def test_bfloat16_is_loaded_only_when_it_is_named(python):
+    program = """
+        import sys
+        dev = hal.device("cpu")
+        x = hal.softmax(dev.zeros(2))
+        print("ml_dtypes" in sys.modules, hal.copy(x, "bfloat16").numpy().tolist())
+    """
+    assert python(program).stdout == "False [0.5, 0.5]\n"
