@@ -23,6 +23,7 @@ TRANSPOSE_SIDE = 64
 # Matrix products
 BLOCK_DEPTH = {16: 256, 32: 256, 64: 128}
 """By vector bytes: so many rows of a panel stay in the first-level cache."""
+SINGLE_ROW_VECTORS = 12
 SCRATCH_BYTES = (512 << 10, 1 << 20)
 """A thread's scratch is as large as its second-level cache, within these bounds."""
 TILE_SHARE_OF_CACHE = 0.7

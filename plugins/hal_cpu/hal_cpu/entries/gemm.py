@@ -110,7 +110,6 @@ class Tiling:
             work = work._replace(out=self._partial_results())
         self._work = work
         self._tile = tile = register_tile(machine.form, kind.name, self._columns)
-        self._panels = ceil_div(self._columns, tile.columns)
         self._scratch = STACK_SCRATCH_BYTES
         if not on_stack:
             self._scratch = scratch_bytes(machine) // machine.threads
@@ -119,6 +118,10 @@ class Tiling:
         short_rows = abs(work.b.row_stride) * kind.size <= _SHORT_ROW_BYTES
         read_once = self._rows <= tile.rows
         b_lies = whole_vectors and work.b.is_plain(kind.name) and (short_rows or read_once)
+        if b_lies and self._rows == 1 and not work.packed:
+            # One row leaves registers for wide panels, whose longer runs come faster from memory.
+            self._tile = tile = tile._replace(rows=1, vectors=tuning.SINGLE_ROW_VECTORS)
+        self._panels = ceil_div(self._columns, tile.columns)
         self._a = None if work.a.is_plain(kind.name) else cheapest_gather(work.a, tile.lanes)
         self._b = None if work.packed or b_lies else cheapest_gather(work.b, tile.lanes)
         direct = (
