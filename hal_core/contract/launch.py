@@ -75,7 +75,8 @@ class NativeKernel(ABC):
     def check(self, config: LaunchConfig, args: Sequence[Any]) -> None:
         """Raise ArgumentError if this kernel cannot take these. Called before `launch`.
 
-        The core has already checked the configuration against the device's `LaunchLimits`.
+        The core checks a configuration against the device's `LaunchLimits` at its first use only,
+        so check here those limits that can shrink.
         """
         return None
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from hal_core.contract import (
     ArgumentError,
+    BoundedCache,
     LaunchConfig,
     NativeKernel,
 )
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from hal_core.runtime.device import Device
     from hal_core.runtime.stream import Stream
 
+_NUMBERS = (int, float, np.generic)
+
 
 class Kernel:
     """A loaded kernel, from `Device.kernel`."""
@@ -30,6 +33,10 @@ class Kernel:
         self.device = device
         self.name = name
         self._native = native
+        self._entry = f"{device.info.backend}:kernel"
+        self._sized: BoundedCache[int, LaunchConfig] = BoundedCache(64)
+        self._legal: BoundedCache[int, LaunchConfig] = BoundedCache(64)
+        """By their ids, the configurations that were found to be within the device's limits."""
 
     def __call__(
         self,
@@ -45,32 +52,36 @@ class Kernel:
         `reads` lists it. Other arguments are numbers.
         """
         stream = self.device._stream_or_current(stream)
-        config = self._configure(items, config)
+        launch = self._configure(items, config)
         listed = reads if isinstance(reads, list | tuple | set | frozenset) else (reads,)
-        only_read = {id(item) for item in listed}
-        if not only_read <= {id(arg) for arg in args}:
+        only_read = set(map(id, listed))
+        if not only_read.issubset(map(id, args)):
             raise ArgumentError(f"{self.name}: `reads` lists something that is not an argument.")
         values: list[Any] = []
         used, written = [], []
         for place, arg in enumerate(args):
-            if isinstance(arg, int | float | np.generic):
+            if isinstance(arg, _NUMBERS):
                 values.append(arg)
                 continue
-            tensor = self._operand(arg, place, stream, id(arg) not in only_read)
+            writes = id(arg) not in only_read
+            tensor = arg
+            if type(arg) is not Tensor or arg._layout.device is not self.device or arg._readonly:
+                tensor = self._operand(arg, place, stream, writes)
             values.append(tensor._buffer)
             used.append(tensor)
-            if id(arg) not in only_read:
+            if writes:
                 written.append(tensor)
         native = self._native
         with self.device._open().active():
-            native.check(config, values)
-        if not config.items_per_worker:
+            try:
+                native.check(launch, values)
+            except ArgumentError:
+                self._sized.clear()  # The limits may have shrunk since it was sized.
+                launch = self._configure(items, config)
+                native.check(launch, values)
+        if not launch.items_per_worker:
             return Event(self.device, [])
-        step = Step(
-            self.name,
-            f"{self.device.info.backend}:kernel",
-            lambda native_stream, buffers, _: native.launch(native_stream, config, buffers),
-        )
+        step = Step(self.name, self._entry, lambda s, buffers, _: native.launch(s, launch, buffers))
         return stream._submit(step, values, used, written)
 
     def __repr__(self) -> str:
@@ -90,10 +101,16 @@ class Kernel:
             raise ArgumentError(f"{self.name}: give either `items` or `config`.")
         launcher = self.device._open().launcher
         if items is not None:
-            return launcher.launch_config(items, self._native, False)
+            known = self._sized.get(items) if type(items) is int else None
+            if known is None:
+                known = launcher.launch_config(items, self._native, False)
+                self._sized.put(int(items), known)
+            return known
         if not isinstance(config, LaunchConfig):
             raise ArgumentError(f"{self.name}: the config is {config!r}, not a LaunchConfig.")
-        fault = illegality(config, launcher.limits())
-        if fault:
-            raise ArgumentError(f"{self.name}: {fault} on {self.device}. Use `launch_config`.")
+        if id(config) not in self._legal:
+            fault = illegality(config, launcher.limits())
+            if fault:
+                raise ArgumentError(f"{self.name}: {fault} on {self.device}. Use `launch_config`.")
+            self._legal.put(id(config), config)
         return config

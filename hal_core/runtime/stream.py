@@ -64,6 +64,9 @@ class LaneGroup:
                 if needed.lane in self.lanes and needed is needed.lane.last():
                     return needed.lane
         for lane in self.lanes:
+            if not lane.pending:
+                return lane
+        for lane in self.lanes:
             last = lane.last()
             if last is None or last.query():
                 return lane

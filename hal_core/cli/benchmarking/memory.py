@@ -8,9 +8,9 @@ import os
 from collections.abc import Iterable
 
 import hal_core as hal
-from hal_core.cli.benchmarking.operands import numpy_dtype
 from hal_core.cli.benchmarking.shapes import Case
 from hal_core.contract.sizes import format_size
+from hal_core.runtime.dtypes import as_dtype
 
 _FLOAT64_BYTES = 8
 _REFERENCE_COPIES = 3  # each array, a working copy of it, and a difference
@@ -20,7 +20,7 @@ def refuse_oversized(device: hal.Device, cases: Iterable[Case], *, check: bool) 
     """Raise OutOfMemoryError for the first case that the device or the host has no room for."""
     device_room, host_room = _room(device), _host_room()
     for case in cases:
-        tensors = case.shape.elements * numpy_dtype(case.dtype).itemsize
+        tensors = case.shape.elements * as_dtype(case.dtype).itemsize
         host = tensors if device.info.is_accelerator else 2 * tensors
         if check or case.network:
             host += _reference_bytes(case)

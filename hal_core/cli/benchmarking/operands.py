@@ -6,21 +6,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from hal_core.cli.benchmarking.shapes import Case, Pass
 from hal_core.contract import reference
 from hal_core.contract.reference import Array
+from hal_core.runtime.dtypes import as_dtype
 
 # Larger arrays repeat their values, since drawing them all would take longer than the convolution.
 # The period is prime, so that it lines up with no axis.
 _PERIOD = 1_000_003
-
-
-def numpy_dtype(name: str) -> np.dtype[np.generic]:
-    """Return the NumPy type of that name, bfloat16 included."""
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
 
 
 def in_layout(shape: Sequence[int], layout: str) -> tuple[int, ...]:
@@ -51,7 +46,7 @@ def make_operands(case: Case, seed: int = 0) -> Operands:
     def draw(sizes: Sequence[int], terms: int = 1) -> Array:
         count = math.prod(sizes)
         values = generator.standard_normal(min(count, _PERIOD)) / math.sqrt(terms)
-        return np.resize(values.astype(numpy_dtype(case.dtype)), sizes)
+        return np.resize(values.astype(as_dtype(case.dtype)), sizes)
 
     x, w, y = (in_layout(s, case.layout) for s in (shape.x_shape, shape.w_shape, shape.y_shape))
     terms = math.prod(shape.w_shape[1:])

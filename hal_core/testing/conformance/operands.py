@@ -7,21 +7,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-import ml_dtypes
 import numpy as np
 
 from hal_core.contract import MAX_ALIGNMENT, TensorSpec, channels_last_order
 from hal_core.contract.reference import Array
+from hal_core.runtime.dtypes import as_dtype
 from hal_core.testing.conformance.subject import Subject
 
 GUARD_BYTES = 2048
 
 _Flat = TypeVar("_Flat", bound=Any)
-
-
-def numpy_type(name: str) -> np.dtype[Any]:
-    """Return the type of that name, bfloat16 included."""
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
 
 
 def poison(nbytes: int, slot: int) -> Array:
@@ -101,13 +96,13 @@ class Operand:
     @classmethod
     def of(cls, values: Any, dtype: str, layout: Layout = DENSE) -> Operand:
         """Round the values to a type, and make an input of them."""
-        rounded = np.asarray(values).astype(numpy_type(dtype))
+        rounded = np.asarray(values).astype(as_dtype(dtype))
         return cls(rounded.shape, rounded.dtype, layout, rounded)
 
     @classmethod
     def output(cls, shape: tuple[int, ...], dtype: str, layout: Layout = DENSE) -> Operand:
         """Make an output."""
-        return cls(tuple(shape), numpy_type(dtype), layout)
+        return cls(tuple(shape), as_dtype(dtype), layout)
 
     def view(self, flat: _Flat) -> _Flat:
         """Cut the operand out of its allocation's elements, be they an array or a Tensor."""
