@@ -24,9 +24,11 @@ TRANSPOSE_SIDE = 64
 BLOCK_DEPTH = {16: 256, 32: 256, 64: 128}
 """By vector bytes: so many rows of a panel stay in the first-level cache."""
 SINGLE_ROW_VECTORS = 12
+"""The width of a panel where `a` is one row, and `b` is read where it lies."""
+GATHER_ROWS_AHEAD = 6
+"""How far ahead the copy of a block prefetches."""
 SCRATCH_BYTES = (512 << 10, 1 << 20)
 """A thread's scratch is as large as its second-level cache, within these bounds."""
-TILE_SHARE_OF_CACHE = 0.7
 RESIDENT_SHARE_OF_CACHE = 0.55
 """A `b` this small stays in the second-level cache, and is multiplied strip by strip."""
 RESIDENT_BYTES_PER_ROW = 256
@@ -44,7 +46,7 @@ PACKED_REREAD_CYCLES = 0.3
 """The same for packed weights, which in a whole network come from main memory."""
 PASSING_CYCLES = 10.0
 """For a result that another core will want."""
-VECTOR_MOVE_CYCLES = 2.5
+VECTOR_MOVE_CYCLES = 5.0
 SCALAR_MOVE_CYCLES = 2.5
 TRANSPOSE_CYCLES = 0.25
 ROW_MOVE_CYCLES = 6.0

@@ -206,7 +206,7 @@ class Tiling:
             apart = abs(self._work.a.row_stride) * self._kind.size
             if rows * min(apart & -apart, 8192) > 2 * self._scratch:
                 return False
-        return used <= self._scratch * tuning.TILE_SHARE_OF_CACHE
+        return used <= self._scratch
 
     def _buffers(self, rows: int, columns: int) -> tuple[int, int, int]:
         """Return the bytes of scratch for `a`, `b` and the sums."""

@@ -59,7 +59,7 @@ class Matrix(NamedTuple):
             (Axis(),) * (MOST_AXES - len(axes)) + axes for axes in (self.rows, self.columns)
         )
         last_code = sum((axis.size - 1) * axis.code for axis in columns)
-        return View(rows, columns, *self.padding, *self.extent, last_code)
+        return View(rows, columns, *self.padding, *self.extent, last_code, tuning.GATHER_ROWS_AHEAD)
 
 
 def matrix(

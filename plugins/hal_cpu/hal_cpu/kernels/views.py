@@ -54,6 +54,8 @@ class View(NamedTuple):
     """Offsets from `low` up to `high` may be read, even where they are not of this view."""
     last_code: Word = 0
     """The last column's. A row whose first and last elements are real has no padding."""
+    rows_ahead: Word = 0
+    """While one row is gathered, the row so much further on is prefetched."""
 
 
 class Block(NamedTuple):
@@ -165,6 +167,8 @@ class _RowReader:
             self._singly(offset, mark, target, code.word(0), width)
         else:
             segments = self._segments
+            later = (row + self._view.rows_ahead).at_most(self._block.rows - 1)
+            coming = self._data + self._view.origin + self._block.offset + self._rows.offsets[later]
             plain = self._is_safe(offset + segments.lowest) & self._is_safe(
                 offset + segments.highest
             )
@@ -173,6 +177,7 @@ class _RowReader:
             for unchecked in code.branches(plain):
                 # Lanes past a segment's end are overwritten by the next one.
                 with segments.each() as (first, end, along):
+                    (coming + along).prefetch()
                     if unchecked:
                         target[first] = self._vector(offset + along)
                     else:
