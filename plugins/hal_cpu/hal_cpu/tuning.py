@@ -64,12 +64,12 @@ WINOGRAD_STAGING_BYTES = 4 << 20
 WINOGRAD_ROUND_PATCHES = (128, 256)
 """The fewest and the most patches whose share of the weights' gradient is summed at once."""
 WINOGRAD_ASSUMED_BATCH = 2
-"""The batch by which it is ranked when the weights change on each call."""
+"""The batch by which it is ranked. By the real one, the workspace would grow with the batch."""
 WINOGRAD_TRANSFORM_CYCLES = 150
 """For one vector of one patch, in or out."""
 WINOGRAD_GAIN = 1.25
 """It is ranked first where it is expected to be this much faster than the direct product."""
-MEMORY_BYTES_PER_CYCLE = 3.0
+MEMORY_BYTES_PER_CYCLE = 4.5
 
 # Depthwise convolution
 DEPTHWISE_RUNS = (8, 7, 4, 2, 1)

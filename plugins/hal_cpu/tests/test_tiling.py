@@ -10,6 +10,7 @@ RANDOM = np.random.default_rng(1)
 LAYERS = {
     # batch, channels, filters, side, kernel, stride, groups
     "deep": (1, 640, 96, 7, 3, 1, 1),
+    "few pixels": (1, 256, 256, 4, 3, 1, 1),
     "wide": (1, 32, 1100, 9, 1, 1, 1),
     "many pixels": (3, 16, 32, 41, 3, 1, 1),
     "strided": (2, 48, 64, 29, 3, 2, 1),
@@ -135,6 +136,7 @@ def test_the_workspace_does_not_grow_with_the_batch(cpu, layer, channels_last):
         dy = draw(hal.conv_output_shape(x.shape, w.shape, **settings), channels_last)
         return [
             hal.plan(hal.conv, x, w, **settings).workspace_bytes,
+            hal.Conv(w, **settings).plan(x).workspace_bytes,
             hal.plan(hal.conv_backward_data, dy, w, x.shape, **settings).workspace_bytes,
             hal.plan(hal.conv_backward_weights, x, dy, w.shape, **settings).workspace_bytes,
         ]

@@ -89,8 +89,7 @@ class WinogradPlan:
 
     def pays(self, *, constant_weights: bool) -> bool:
         """Estimate whether it beats the direct product."""
-        # Weights that change are packed into the workspace, which must not grow with the batch.
-        images = self._work.x.shape[0] if constant_weights else tuning.WINOGRAD_ASSUMED_BATCH
+        images = tuning.WINOGRAD_ASSUMED_BATCH
         patches, lanes = images * self._patches_per_image, self._tile.lanes
         direct = 9 * self._inputs * self._tile.cycles(images * self._work.pixels, self._outputs)
         products = POINTS * (self._inputs + 8) * self._tile.cycles(patches, self._outputs)
