@@ -74,6 +74,9 @@ MEMORY_BYTES_PER_CYCLE = 4.5
 # Depthwise convolution
 DEPTHWISE_RUNS = (8, 7, 4, 2, 1)
 """How many neighbouring outputs may be summed at once."""
+DEPTHWISE_STREAMED_BYTES = 4 << 20
+DEPTHWISE_STREAMED_RUN = 4
+"""An input this large comes from afar, and then short runs are faster."""
 DEPTHWISE_PREFETCH_BYTES = 256 << 10
 """A smaller input is still in the second-level cache."""
 

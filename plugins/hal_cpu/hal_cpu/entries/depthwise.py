@@ -116,7 +116,10 @@ def _block_channels(machine: Machine, work: Correlation) -> int:
 def _choose_run(work: Correlation) -> Run:
     width, taps, stride = work.y.shape[5], work.w.shape[5], work.stride[2]
     slides = 1 < taps <= _MOST_TAPS_IN_REGISTERS and stride <= 2 and work.dilation[2] == 1
-    runs = [Run(n, taps, stride) if slides else Run(n) for n in tuning.DEPTHWISE_RUNS if n <= width]
+    streams = work.x.size * work.x.itemsize > tuning.DEPTHWISE_STREAMED_BYTES
+    longest = min(width, tuning.DEPTHWISE_STREAMED_RUN) if streams else width
+    lengths = [length for length in tuning.DEPTHWISE_RUNS if length <= longest]
+    runs = [Run(n, taps, stride) if slides else Run(n) for n in lengths]
     window = math.prod(work.w.shape[3:])
     fitting = [run for run in runs if window // run.taps * run.words <= TABLE_WORDS] or [Run(1)]
     return min(fitting, key=lambda run: ceil_div(width, run.outputs) * (run.outputs + 2))
