@@ -42,6 +42,7 @@ _PERIOD = 3  # A batch repeats this many samples, so that its reference stays ch
 _ROUNDS = 5
 _ROUND_SECONDS = 300e-6
 _MOST_REPEATS = 16
+_HEAD_START = 0.96  # Of the default choice, so that noise in a near tie does not displace it.
 _HOPELESS = 4  # So many times the best, at the first attempt, is not timed further.
 
 
@@ -65,7 +66,9 @@ def fastest(search: Search) -> Contender | None:
                     contender.seconds = trial.time(contender, best)
                     best = min(best, contender.seconds)
             timed = [contender for contender in contenders if contender.excluded is None]
-            for contender in sorted(timed, key=lambda contender: contender.seconds or 0.0):
+            guess = search.first_buildable()
+            timed.sort(key=lambda c: (c.seconds or 0.0) * (_HEAD_START if c is guess else 1))
+            for contender in timed:
                 with _excluded_on_failure(contender):
                     trial.check(contender)
                     return contender
