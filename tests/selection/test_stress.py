@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+# NVML starts a thread, and Python warns of each fork in a process that has one.
+SETTINGS = {"HAL_SIM_DEVICES": "4", "HAL_DISABLE_PLUGINS": "cuda"}
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
 
 
@@ -18,7 +20,7 @@ def test_64_processes_share_4_devices_while_some_are_killed(uids):
         os.chmod(public, 0o1777)
         result = subprocess.run(
             [sys.executable, Path(__file__).with_name("contenders.py"), *uids],
-            env={**os.environ, "HAL_SIM_DEVICES": "4", "HAL_LOCK_DIR": f"{public}/locks"},
+            env={**os.environ, **SETTINGS, "HAL_LOCK_DIR": f"{public}/locks"},
             capture_output=True,
             text=True,
         )

@@ -91,3 +91,8 @@ def test_the_end_of_a_simulation_releases_stalls_and_leases_and_restores_all():
     assert event.query()
     assert lease.released
     assert (hal.devices(), dict(os.environ)) == (devices, settings)
+
+
+def test_a_child_of_a_simulation_ranks_it_above_every_installed_backend(hal_sim, python):
+    program = "print(max(hal.backends(), key=lambda backend: backend.info.rank).name, hal.device())"
+    assert python(program).stdout == "sim sim:0\n"

@@ -33,7 +33,7 @@ def hal_plugin() -> PluginInfo | None:
     return PluginInfo(
         name=devices.BACKEND,
         contract_version=1,
-        rank=80,
+        rank=1000,  # Whoever asks for a simulation must not be handed a real card.
         visibility_variables=(devices.VISIBILITY_VARIABLE,),
         aliases={"ray": "SIM"},
         simulated=True,

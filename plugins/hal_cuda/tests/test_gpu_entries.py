@@ -139,8 +139,7 @@ def test_threads_share_one_cudnn_layer_on_their_own_streams(gpu):
 def test_a_new_process_captures_the_libraries_work_without_warming_up(python):
     result = python(
         """
-        import ml_dtypes
-import numpy as np, hal_core as hal
+        import numpy as np, hal_core as hal
         gpu = hal.device("cuda")
         x, w = gpu.zeros((2, 8, 6, 6), np.float32), gpu.tensor(np.ones((4, 8, 3, 3), np.float32))
         matrix = gpu.tensor(np.ones((64, 5), np.float32))
@@ -172,8 +171,7 @@ def test_engines_have_the_same_names_in_every_process(gpu, python):
 def test_without_cudnn_a_convolution_warns_and_is_still_right(python):
     result = python(
         """
-        import ml_dtypes
-import numpy as np, hal_core as hal
+        import numpy as np, hal_core as hal
         from cuda import pathfinder
 
         def load(name, load=pathfinder.load_nvidia_dynamic_lib):
