@@ -18,6 +18,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import hal_core as hal
+from hal_core.cli.benchmarking.running import settle
 from hal_core.contract.sizes import format_size
 
 TOLERANCE = {"float32": 1e-4, "float16": 1e-2}
@@ -206,11 +207,8 @@ class Bench:
 
     def _settle(self) -> None:
         """Wait until the last contender's threads stop spinning, which would slow the next."""
-        for _ in range(0 if self.on_gpu or self.smoke else 100):
-            used = time.process_time()
-            time.sleep(0.01)
-            if time.process_time() - used < 0.002:
-                return
+        if not (self.on_gpu or self.smoke):
+            settle()
 
     def chosen(self, names: Iterable[str]) -> list[str]:
         """Return the rows that the command line asks for."""

@@ -113,9 +113,20 @@ def run_case(device: hal.Device, stream: hal.Stream, case: Case, *, check: bool)
         error = None
         if check:
             error = max(map(relative_error, trial.results(), expected_results(case, operands)))
+            if not device.info.is_accelerator:
+                settle()  # The reference's BLAS threads spin on, and would slow the next case.
     except (hal.UnsupportedError, hal.BackendError, MemoryError) as failure:
         return Result(case=case, failure=str(failure) or type(failure).__name__)
     return Result(case=case, entry=entry, seconds=seconds, error=error)
+
+
+def settle() -> None:
+    """Wait, for a second at most, until none of this process's threads is spinning."""
+    for _ in range(100):
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.002:
+            return
 
 
 def _time(stream: hal.Stream, trial: Trial) -> float:
