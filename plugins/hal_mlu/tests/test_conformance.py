@@ -1,12 +1,14 @@
 """The shipped suite and `hal bench --check`, through the unmodified plugin."""
 
 import json
+import os
 from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
 
-SHAPES = Path(__file__).parents[4] / "shared" / "data" / "benchdnn" / "shapes_basic"
+BENCHDNN = os.environ.get("HAL_TEST_BENCHDNN") or Path(__file__).parents[4] / "shared/data/benchdnn"
+SHAPES = Path(BENCHDNN) / "shapes_basic"
 # CNNL has no float64, and tensors past 2**31 elements are declined.
 LACKING = ("*.float64", "large.sparse.*", "large.dense.*", "memory.host_access")
 
