@@ -114,6 +114,6 @@ def _refusal(name: str, search: Search) -> UnsupportedError:
             f"The entries on offer are: {', '.join(names) or 'none'}."
         )
     advice = "With `hal.options(host_fallback=True)` it runs on the host instead."
-    if "over the limit" in why:
+    if search.met_workspace_limit:
         advice = "Raise workspace_limit, or pass dense operands, which need no copies."
     return UnsupportedError(f"{name}: no entry can do this on {device} ({shapes}).{why} {advice}")

@@ -15,6 +15,7 @@ from hal_core.ops.options import SETTING
 from hal_core.ops.plans import Plan, PlanCache
 from hal_core.ops.task import Task
 from hal_core.runtime.aliasing import check_writable, is_same_view, overlap
+from hal_core.runtime.compute import compute
 from hal_core.runtime.interchange import as_tensor
 from hal_core.runtime.lane import WorkspaceError
 from hal_core.runtime.layout import Layout
@@ -75,25 +76,25 @@ class Operator:
         if plan is None:
             inputs, out = self.import_operands(inputs, out, stream)
             plan = self.plan(inputs, parameters, out)
+        if plan._step is None or stream is PLAN_ONLY:
+            return without_running(plan, out, stream)
         try:
-            return self.launch(plan, inputs, out, stream)
+            return compute(plan._step, plan._output, inputs, out, stream, self.check_out)
         except WorkspaceError as shortage:
             self.plan_smaller(inputs, parameters, out, plan, shortage)
         return self.run(inputs, parameters, out, stream)
 
-    def launch(
-        self, plan: Plan, inputs: tuple[Any, ...], out: Tensor | None, stream: Any
-    ) -> Tensor:
-        """Submit a plan."""
-        if stream is PLAN_ONLY:
-            return cast("Tensor", plan)
-        layout = plan._output
-        chosen = layout.device._stream_or_current(stream)
-        step = plan._step
-        if step is None:
-            empty = new_tensor(layout, chosen._lane)
-            return empty if out is None else out
-        return chosen._compute(step, inputs, out, layout, self._check_out)
+    def run_simple(self, x: Any, parameter: Any, out: Any, stream: Any) -> Tensor:
+        """Do `run((x, None), (parameter,), out, stream)`, in less time."""
+        try:
+            written = None if out is None else out._layout
+            plan = self.plans[SETTING.get(), written, x._layout, None, parameter, type(parameter)]
+        except (AttributeError, KeyError, TypeError):
+            pass
+        else:
+            if plan._step is not None and stream is not PLAN_ONLY and not plan.workspace_bytes:
+                return compute(plan._step, plan._output, (x, None), out, stream, self.check_out)
+        return self.run((x, None), (parameter,), out, stream)
 
     def import_operands(
         self, inputs: tuple[Any, ...], out: Any, stream: Any
@@ -168,10 +169,11 @@ class Operator:
         layouts = [None if tensor is None else tensor._layout for tensor in inputs]
         task = self._describe(call, *layouts, *parameters)
         if out is not None:
-            self._check_out(inputs, out)
+            self.check_out(inputs, out)
         return make_plan(self.name, task, options)
 
-    def _check_out(self, inputs: tuple[Any, ...], out: Tensor) -> None:
+    def check_out(self, inputs: tuple[Any, ...], out: Tensor) -> None:
+        """Raise unless `out` may be written while the inputs are read."""
         check_writable(out, f"{self.name}: out")
         for name, tensor in zip(self._inputs, inputs, strict=True):
             if tensor is None or not overlap(tensor, out):
@@ -183,10 +185,19 @@ class Operator:
                 )
 
 
+def without_running(plan: Plan, out: Tensor | None, stream: Any) -> Tensor:
+    """Answer a call that wants only its plan, or whose output is empty."""
+    if stream is PLAN_ONLY:
+        return cast("Tensor", plan)
+    empty = new_tensor(plan._output, plan._output.device._stream_or_current(stream)._lane)
+    return empty if out is None else out
+
+
 def _key(inputs: tuple[Any, ...], parameters: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
-    key = [SETTING.get(), None if out is None else out._layout, parameters]
+    key = [SETTING.get(), None if out is None else out._layout]
     for tensor in inputs:
         key.append(None if tensor is None else tensor._layout)
+    key += parameters
     for parameter in parameters:
         key.append(type(parameter))  # 1, 1.0 and True are equal, but not equally valid.
     return tuple(key)

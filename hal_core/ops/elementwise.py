@@ -36,7 +36,7 @@ def activate(
     x: Operand, name: str, *, out: Operand | None = None, stream: Stream | None = None
 ) -> Tensor:
     """Apply relu, relu6, sigmoid, tanh, silu, gelu or hardswish. `out` may be exactly `x`."""
-    return _ACTIVATE.run((x, None), (name,), out, stream)
+    return _ACTIVATE.run_simple(x, name, out, stream)
 
 
 def copy(
@@ -59,7 +59,7 @@ def _binary(tensors: Operator, number: Operator, a: Any, b: Any, out: Any, strea
         return tensors.run((a, b), (), out, stream)
     try:
         # As text, because 0.0 equals -0.0 and NaN equals nothing.
-        return number.run((a, None), (float(b).hex(),), out, stream)
+        return number.run_simple(a, float(b).hex(), out, stream)
     except OverflowError:
         raise ArgumentError(f"{number.name}: b is too large for any floating-point type.") from None
 

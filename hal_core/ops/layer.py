@@ -11,12 +11,13 @@ import numpy as np
 from hal_core.contract import BoundedCache, Options
 from hal_core.ops import checks
 from hal_core.ops.conv import FORWARD_INPUTS, Shapes, describe_forward
-from hal_core.ops.dispatch import PLAN_ONLY, Call, Operand, Operator
+from hal_core.ops.dispatch import PLAN_ONLY, Call, Operand, Operator, without_running
 from hal_core.ops.geometry import Axes, Padding, Sizes
 from hal_core.ops.options import SETTING
 from hal_core.ops.plans import Plan, PlanCache
 from hal_core.runtime import transfer
 from hal_core.runtime.capturing import forbid_during_capture
+from hal_core.runtime.compute import compute
 from hal_core.runtime.device import Device
 from hal_core.runtime.interchange import as_tensor
 from hal_core.runtime.lane import WorkspaceError
@@ -93,8 +94,11 @@ class Conv:
             self._packed.clear()  # One failed packing must not spoil the layer for good.
             self._plans.clear()
             plan, weights = self._prepare((x, self._w, self._bias, residual), out, stream)
+        if plan._step is None or stream is PLAN_ONLY:
+            return without_running(plan, out, stream)
+        inputs = (x, weights, self._bias, residual)
         try:
-            return _LAYER.launch(plan, (x, weights, self._bias, residual), out, stream)
+            return compute(plan._step, plan._output, inputs, out, stream, _LAYER.check_out)
         except WorkspaceError as shortage:
             inputs = (x, self._w, self._bias, residual)
             _LAYER.plan_smaller(inputs, self._parameters, out, plan, shortage)

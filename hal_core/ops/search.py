@@ -60,6 +60,7 @@ class Search:
         self.seen: list[Contender] = []
         self.excluded: dict[str, str] = {}
         """Names that are not to be used, with the reasons. Set it before the search begins."""
+        self.met_workspace_limit = False
         self._found: list[tuple[tuple[Rewrite, ...], list[Contender]]] = []
         self._chains = self._all_chains(task.problem) if task.problem else iter(())
         self._offers: dict[Problem, list[Entry]] = {}
@@ -177,5 +178,6 @@ class Search:
         if options.direct_only and entry.transform:
             return "it uses a transform, and direct_only is on"
         if limit is not None and entry.workspace_bytes > limit:
+            self.met_workspace_limit = True
             return f"its workspace of {entry.workspace_bytes} bytes is over the limit of {limit}"
         return self.excluded.get(entry.name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from hal_core.contract import SoftmaxProblem, dense_strides
@@ -20,14 +21,14 @@ def softmax(
     x: Operand, axis: int = -1, *, out: Operand | None = None, stream: Stream | None = None
 ) -> Tensor:
     """Return softmax along an axis. A row with NaN or +inf, or of only -inf, becomes NaN."""
-    return _SOFTMAX.run((x, None), (axis,), out, stream)
+    return _SOFTMAX.run_simple(x, axis, out, stream)
 
 
 def log_softmax(
     x: Operand, axis: int = -1, *, out: Operand | None = None, stream: Stream | None = None
 ) -> Tensor:
     """Return the logarithm of softmax along an axis."""
-    return _LOG_SOFTMAX.run((x, None), (axis, True), out, stream)
+    return _LOG_SOFTMAX.run_simple(x, axis, out, stream)
 
 
 def softmax_backward(
@@ -69,5 +70,5 @@ def _describe(call: Call, x: Layout, dy: Layout | None, axis: Any, log: Any = Fa
 
 
 _SOFTMAX = Operator("softmax", _describe, ("x", "dy"), optional=("dy",))
-_LOG_SOFTMAX = Operator("log_softmax", _describe, ("x", "dy"), optional=("dy",))
+_LOG_SOFTMAX = Operator("log_softmax", partial(_describe, log=True), ("x", "dy"), optional=("dy",))
 _BACKWARD = Operator("softmax_backward", _describe, ("y", "dy"))

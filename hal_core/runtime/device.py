@@ -21,7 +21,7 @@ from hal_core.contract import (
 from hal_core.discovery import lookup
 from hal_core.discovery.plugin import Plugin
 from hal_core.discovery.registry import DLPACK_CPU, Registry, registry
-from hal_core.runtime import foreign, host, process, transfer
+from hal_core.runtime import foreign, host, host_copies, process, transfer
 from hal_core.runtime.capturing import forbid_during_capture
 from hal_core.runtime.dtypes import as_dtype
 from hal_core.runtime.event import deadline_after, wait_for_lanes
@@ -29,6 +29,7 @@ from hal_core.runtime.kernels import Kernel
 from hal_core.runtime.layout import as_flag, as_shape, dense_layout
 from hal_core.runtime.opened import OpenDevice
 from hal_core.runtime.ordering import ORDER
+from hal_core.runtime.pool import lift_quarantine
 from hal_core.runtime.stream import LaneGroup, Stream
 from hal_core.runtime.stream_settings import StreamKind, resolve_kind, resolve_priority
 from hal_core.runtime.tensor import Tensor, new_tensor
@@ -159,8 +160,7 @@ class Device:
         opened = self._open()
         wait_for_lanes(opened, opened.all_lanes(), deadline)
         if deadline is None:
-            opened.pool.lift_quarantine()
-            opened.pinned_pool.lift_quarantine()
+            lift_quarantine(opened, [opened.pool, opened.pinned_pool])
         opened.close_dropped_lanes()
 
     def tensor(self, array: Any, dtype: Any = None, *, stream: Stream | None = None) -> Tensor:
@@ -186,7 +186,7 @@ class Device:
 
     def pinned(self, shape: int | Sequence[int], dtype: Any = "float32") -> Tensor:
         """Allocate a tensor on the CPU that this device can copy asynchronously."""
-        return transfer.pinned(self, dense_layout(self._host, as_shape(shape), as_dtype(dtype)))
+        return host_copies.pinned(self, dense_layout(self._host, as_shape(shape), as_dtype(dtype)))
 
     def wrap(
         self,

@@ -15,8 +15,8 @@ from hal_core.runtime.capturing import forbid_during_capture, require_capturer
 from hal_core.runtime.event import Event
 from hal_core.runtime.lane import MARKER, Lane, Step
 from hal_core.runtime.layout import Layout
-from hal_core.runtime.ordering import ORDER, Failure, Operation, Record
-from hal_core.runtime.pool import Allocation, Block, block_size
+from hal_core.runtime.ordering import ORDER, Failure, Record, new_operation
+from hal_core.runtime.pool import Allocation, Block, block_size, lend_on
 from hal_core.runtime.tensor import Tensor, new_tensor
 
 if TYPE_CHECKING:
@@ -55,8 +55,7 @@ class Recording:
             self._spare.remove(block)
         else:
             block = self._take(size)
-        loan = Allocation(block, self._dropped, self._temporaries[block])
-        return Tensor(layout, block.buffer, block, loan)
+        return Tensor(layout, block.buffer, block, lend_on(self._temporaries[block], self._dropped))
 
     def add(self, calls: Iterable[Call], reads: Iterable[Record], writes: Iterable[Record]) -> None:
         """Record steps, and their accesses taken together."""
@@ -108,7 +107,7 @@ class Recording:
         block = allocation.block
         self._temporaries[block] = allocation
         # Until the first replay it holds nothing, and reading it should say so.
-        unborn = Operation(self._lane, 0, "capture", None)
+        unborn = new_operation(self._lane, 0, "capture", None)
         unborn.done = True
         unborn.failure = Failure("its graph has not run", CaptureError("call `replay` first."))
         with ORDER:

@@ -20,13 +20,14 @@ from hal_core.contract import (
 )
 from hal_core.runtime import ordering
 from hal_core.runtime.opened import OpenDevice
-from hal_core.runtime.ordering import ORDER, Failure, Operation, Record, retire
+from hal_core.runtime.ordering import ORDER, Failure, Operation, Record, new_operation, retire
 from hal_core.runtime.pool import Allocation
 
 if TYPE_CHECKING:
     from hal_core.runtime.profiling import Profiler
 
-_POLL_EVERY = 32
+POLL_EVERY = 32
+_LIKELY_RUNNING = 8  # A device that keeps up has ended all but the newest few operations.
 _MOST_PENDING = 8192  # Beyond this the host waits, so that a backlog cannot eat all its memory.
 _MOST_UNREPORTED = 16
 _identities = itertools.count()
@@ -58,6 +59,7 @@ class Lane:
 
     def __init__(self, opened: OpenDevice, create: Callable[[], NativeStream]) -> None:
         self.opened = opened
+        self.pool = opened.pool
         self.native = create()
         self.synchronous = self.native.synchronous
         self.lock = threading.RLock()
@@ -66,9 +68,11 @@ class Lane:
         self.workspace: Allocation | None = None
         self.unreported: list[tuple[int, Failure]] = []
         self._create = create
-        self._stale = False
+        self.is_usable = opened.fault is None
+        """False once the device is lost, or the native stream is closed or a parent process's."""
         self._identity = next(_identities)
-        self._count = 0
+        self.count = 0
+        """The number of its newest operation."""
         self._followed: dict[int, int] = {}
         """For other lanes, the number of the last operation that this one has waited for."""
         with ORDER:
@@ -83,18 +87,17 @@ class Lane:
         after: Sequence[Operation] = (),
     ) -> Operation:
         """Queue a step behind all that its memory depends on, and behind `after`."""
-        if len(self.pending) >= _POLL_EVERY and not self._count % _POLL_EVERY:
-            self._catch_up()
-        opened = self.opened
+        if not self.count % POLL_EVERY:
+            self.catch_up()
         patient = True
         while True:
             operation = None
             with self.lock:
-                if self._stale or opened.fault is not None:
+                if not self.is_usable:
                     self._revive()
                 workspace = None
                 if step.workspace_bytes:
-                    workspace = self._workspace_for(step.workspace_bytes)
+                    workspace = self.workspace_for(step.workspace_bytes)
                 try:
                     with ORDER:
                         waits = ordering.hazards(self, reads, writes)
@@ -102,20 +105,17 @@ class Lane:
                             waits += [op for op in after if op.lane is not self]
                         blocking = waits and patient and self._host_waits(waits)
                         if not blocking:
-                            self._count += 1
-                            keep = (step, buffers, reads, writes)
-                            operation = Operation(self, self._count, step.label, keep)
+                            self.count += 1
+                            keep = (step, buffers, reads, *writes)
+                            operation = new_operation(self, self.count, step.label, keep)
                             self.pending.append(operation)
                             ordering.publish(operation, reads, writes)
                     if operation is not None:
-                        self._run(operation, waits, step, buffers, workspace)
+                        self.run(operation, waits, step, buffers, workspace)
                         return operation
                 except BaseException as error:
-                    if operation is None:
-                        raise
-                    failure = self._abort(operation, waits, error)
-                    if isinstance(error, Exception) and not isinstance(error, HalError):
-                        raise failure.error() from error
+                    if operation is not None:
+                        self.abort(operation, waits, error)
                     raise
             # The long wait comes before the operation is on record, where Ctrl-C leaves no trace.
             # It comes once only, so that another thread's steady writing cannot starve this one.
@@ -190,8 +190,8 @@ class Lane:
             self.release_workspace()
             with ORDER:
                 self.opened.lanes.discard(self)
-            if not self._stale and self.opened.fault is None:
-                self._stale = True
+            if self.is_usable:
+                self.is_usable = False
                 with self.opened.active():
                     self.native.close()
             return True
@@ -201,7 +201,7 @@ class Lane:
     def reset_after_fork(self) -> None:
         """Forget the parent's threads; the native stream is replaced at its next use."""
         self.lock = threading.RLock()
-        self._stale = True
+        self.is_usable = False
         if self.profiler is not None:
             self.profiler.forget()
 
@@ -210,25 +210,32 @@ class Lane:
         if self not in self.opened.lanes:
             raise BackendError("The stream was closed by another thread during this call.")
         self.native = self._create()
-        self._stale = False
+        self.is_usable = self.opened.fault is None
         if self.profiler is not None:
             self.profiler.restart()
 
-    def _catch_up(self) -> None:
-        self.poll()
+    def catch_up(self) -> None:
+        """Retire what has ended, and wait if the backlog is too long."""
+        pending = self.pending
         with ORDER:
-            older = self.pending[_MOST_PENDING // 2] if len(self.pending) > _MOST_PENDING else None
-        if older is not None:
-            older.wait()
+            if len(pending) < POLL_EVERY:
+                return
+            recent = pending[-_LIKELY_RUNNING]
+            older = pending[_MOST_PENDING // 2] if len(pending) > _MOST_PENDING else None
+        if not recent.query():
+            self.poll()
+            if older is not None:
+                older.wait()
 
-    def _workspace_for(self, nbytes: int) -> Any:
+    def workspace_for(self, nbytes: int) -> Any:
+        """Return the workspace's buffer, grown if need be. Hold the lane's lock."""
         if self.workspace is None or self.workspace.block.size < nbytes:
             outgrown = self.workspace.block if self.workspace else None
             self.release_workspace()
             if outgrown is not None:
-                self.opened.pool.discard(outgrown)
+                self.pool.discard(outgrown)
             try:
-                self.workspace = self.opened.pool.allocate(nbytes, self, exact=True)
+                self.workspace = self.pool.allocate(nbytes, self, exact=True)
             except OutOfMemoryError as error:
                 raise WorkspaceError(str(error)) from None
         return self.workspace.block.buffer
@@ -239,7 +246,7 @@ class Lane:
     def _can_follow(self, other: Lane) -> bool:
         return other.opened is self.opened and not (self.synchronous or other.synchronous)
 
-    def _run(
+    def run(
         self,
         operation: Operation,
         waits: Sequence[Operation],
@@ -247,22 +254,23 @@ class Lane:
         buffers: Sequence[Any],
         workspace: Any,
     ) -> None:
+        """Queue an operation that is on record. Hold the lane's lock."""
         context, native = self.opened.context, self.native
         token = context.activate()
         try:
             if waits:
                 self._follow(waits)
-            event = None
             if self.profiler is None or step.entry is MARKER.entry:
                 step.run(native, buffers, workspace)
+                event = None if self.synchronous else native.record(False)
             else:
                 event = self.profiler.measure(step, buffers, workspace)
-            if self.synchronous:
+            if event is None:
                 retire(operation)
                 if self.unreported:
                     raise_failures([(self, operation.number)])
             else:
-                operation.event = native.record(False) if event is None else event
+                operation.event = event
                 native.flush()
         finally:
             if token is not None:
@@ -285,10 +293,16 @@ class Lane:
                 time.sleep(20e-6)  # Another thread is still queueing it.
             self._followed[lane._identity] = other.number
 
-    def _abort(
+    def abort(self, operation: Operation, waits: Sequence[Operation], error: BaseException) -> None:
+        """Close an operation that raised. An error that is a plugin's own is raised as ours."""
+        failure = self._close_failed(operation, waits, error)
+        if isinstance(error, Exception) and not isinstance(error, HalError):
+            raise failure.error() from error
+
+    def _close_failed(
         self, operation: Operation, waits: Sequence[Operation], error: BaseException
     ) -> Failure:
-        """Close an operation that raised. Later ones rely on it to have waited in their place."""
+        """Later operations rely on this one to have waited in their place, so it still does."""
         if operation.done or operation.event is not None:
             return Failure(f"{operation.label} failed on {self.opened.info}", error)
         failure = operation.fail(error)
@@ -300,7 +314,7 @@ class Lane:
                 with ORDER:
                     if operation is not self.last():
                         self.pending.append(operation)
-                self._run(operation, waits, MARKER, (), None)
+                self.run(operation, waits, MARKER, (), None)
             except KeyboardInterrupt:
                 continue  # The first one is about to be raised.
             except BaseException as second:

@@ -87,6 +87,7 @@ class OpenDevice:
         """End every queued operation as failed, without asking the device."""
         with ORDER:
             for lane in self.lanes:
+                lane.is_usable = False
                 while lane.pending:
                     operation = lane.pending.popleft()
                     ABANDONED_WORK.append(operation)

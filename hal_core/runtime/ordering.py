@@ -51,17 +51,16 @@ class Operation:
 
     __slots__ = ("causes", "done", "event", "failure", "keep", "label", "lane", "number")
 
-    def __init__(self, lane: Lane, number: int, label: str, keep: Any) -> None:
-        self.lane = lane
-        self.number = number
-        self.label = label
-        self.keep = keep
-        """The step, its buffers, and the records that it reads and writes."""
-        self.causes: tuple[Operation, ...] = ()
-        """The writers of its inputs, whose failures it inherits."""
-        self.event: NativeEvent | None = None
-        self.done = False
-        self.failure: Failure | None = None
+    lane: Lane
+    number: int
+    label: str
+    keep: Any
+    """The step, its buffers, the records that it reads, and then each that it writes."""
+    causes: tuple[Operation, ...]
+    """The writers of its inputs, whose failures it inherits."""
+    event: NativeEvent | None
+    done: bool
+    failure: Failure | None
 
     def query(self) -> bool:
         """Say whether it has ended, well or badly."""
@@ -100,6 +99,19 @@ class Operation:
             retire(self)
 
 
+def new_operation(lane: Lane, number: int, label: str, keep: Any) -> Operation:
+    """Make an operation. The class has no `__init__`, so that `compute` can do so with no call."""
+    operation = Operation()
+    operation.lane = lane
+    operation.number = number
+    operation.label = label
+    operation.keep = keep
+    operation.causes = ()
+    operation.event = operation.failure = None
+    operation.done = False
+    return operation
+
+
 class Record:
     """The ordering state of one allocation, or of one range of foreign memory."""
 
@@ -121,6 +133,17 @@ class Record:
         if self.writer is not None and not self.writer.done:
             found.append(self.writer)
         return found
+
+    def is_ready_for(self, lane: Lane | None) -> bool:
+        """Say whether work on `lane` could use it without waiting for another. Hold ORDER."""
+        writer = self.writer
+        if writer is not None and writer.lane is not lane and not writer.done:
+            return False
+        if self.readers:
+            for reader in self.readers.values():
+                if reader.lane is not lane and not reader.done:
+                    return False
+        return not self.overlaps or not any(other.users() for other in self.with_overlaps()[1:])
 
     def with_overlaps(self) -> list[Record]:
         """Return this record and the live ones that overlap it."""
@@ -191,7 +214,7 @@ def _overlapping_writers(record: Record, *, forgiven: bool = True) -> list[Opera
 def retire(reached: Operation) -> None:
     """Mark an operation as done, with all before it on its lane and all that those follow."""
     # Dropped after the lock is, since that may run any library's finalisers.
-    released: list[object] = []
+    released = []
     with ORDER:
         targets = [reached]
         while targets:
@@ -199,32 +222,38 @@ def retire(reached: Operation) -> None:
             pending = target.lane.pending
             while not target.done:
                 operation = pending[0]
-                inherited = None
-                for cause in operation.causes:
-                    if not cause.done:  # It has ended, on another lane, but is not yet retired.
-                        targets.append(cause)
+                event = operation.event
+                if event is not None and event.failure is not None and not operation.failure:
+                    target.lane.report_later(operation.number, operation.fail(event.failure))
+                if operation.causes:
+                    unretired = _settle_causes(operation)
+                    if unretired is not None:
+                        targets.append(unretired)
                         break
-                    inherited = inherited or cause.failure
-                else:
-                    event = operation.event
-                    if event is not None and event.failure is not None and not operation.failure:
-                        target.lane.report_later(operation.number, operation.fail(event.failure))
-                    if inherited is not None:
-                        _inherit(operation, inherited)
-                    released += operation.keep, event
-                    operation.keep = operation.event = None
-                    operation.causes = ()
-                    # Ctrl-C is noticed after a call, so this order leaves the two in step.
-                    operation.done = True
-                    pending.popleft()
-                    continue
-                break
+                released.append(operation.keep)
+                operation.keep = operation.event = None
+                # Ctrl-C is noticed after a call, so this order leaves the two in step.
+                operation.done = True
+                pending.popleft()
             else:
                 targets.pop()
 
 
+def _settle_causes(operation: Operation) -> Operation | None:
+    """Inherit its causes' first failure, or return one that has ended but is not yet retired."""
+    inherited = None
+    for cause in operation.causes:
+        if not cause.done:
+            return cause
+        inherited = inherited or cause.failure
+    if inherited is not None:
+        _inherit(operation, inherited)
+    operation.causes = ()
+    return None
+
+
 def _inherit(operation: Operation, failure: Failure) -> None:
-    if not operation.failure and any(record.shared for record in operation.keep[-1]):
+    if not operation.failure and any(record.shared for record in operation.keep[3:]):
         description = f"{operation.label} wrote no valid result, because {failure.description}"
         operation.lane.report_later(operation.number, Failure(description, failure.cause))
     operation.failure = failure
@@ -233,6 +262,13 @@ def _inherit(operation: Operation, failure: Failure) -> None:
 def wait_for_all(operations: Iterable[Operation], deadline: float | None = None) -> bool:
     """Block until all have ended (True), or until the deadline."""
     return all(operation.wait(deadline) for operation in operations)
+
+
+def wait_for_writers(record: Record) -> None:
+    """Block until the memory holds what all work so far leaves in it."""
+    with ORDER:
+        writers = hazards(None, (record,), ())
+    wait_for_all(writers)
 
 
 def raise_if_spoiled(record: Record) -> None:

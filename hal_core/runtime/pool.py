@@ -9,7 +9,6 @@ from __future__ import annotations
 import bisect
 import functools
 import gc
-import operator
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -38,40 +37,48 @@ def block_size(nbytes: int) -> int:
 class Block(Record):
     """One allocation from the driver."""
 
-    __slots__ = ("buffer", "exported", "needs_quarantine", "size")
+    __slots__ = ("buffer", "exported", "give_back", "needs_quarantine", "size")
 
-    def __init__(self, buffer: Buffer, size: int, needs_quarantine: bool) -> None:
+    def __init__(
+        self, buffer: Buffer, size: int, needs_quarantine: bool, returned: deque[Block]
+    ) -> None:
         super().__init__()
+        self.give_back = functools.partial(returned.append, self)
         self.buffer = buffer
         self.size = size
         self.needs_quarantine = needs_quarantine
         """Libraries that see it can queue work on it, and let go of it before that ends."""
         self.exported = False
 
-    def is_ready_for(self, lane: Lane | None) -> bool:
-        """Say whether work on `lane` could use it without waiting for another. Hold ORDER."""
-        writer = self.writer
-        if writer is not None and not writer.done and writer.lane is not lane:
-            return False
-        for reader in self.readers.values():
-            if not reader.done and reader.lane is not lane:
-                return False
-        return not self.overlaps or not any(other.users() for other in self.with_overlaps()[1:])
-
 
 class Allocation:
-    """The right to use a block, which goes back when this is dropped."""
+    """The right to use a block. Dropping this calls its `__del__`, which gives the block back.
 
-    __slots__ = ("_give_back", "block", "parent")
+    The collector may do that anywhere, even inside the pool, so it only enqueues. It is no Python
+    function, since Ctrl-C would be lost in one.
+    """
 
-    def __init__(self, block: Block, returned: deque[Block], parent: object = None) -> None:
-        self.block = block
-        self.parent = parent
-        self._give_back = functools.partial(returned.append, block)
+    __slots__ = ("__del__", "block", "lender")
 
-    # The collector may run this anywhere, even inside the pool, so it only enqueues. It is no
-    # Python function, since Ctrl-C would be lost in one.
-    __del__ = property(operator.attrgetter("_give_back"))
+    __del__: Callable[[], None]
+    block: Block
+    lender: Allocation
+
+
+def allocation_of(block: Block) -> Allocation:
+    """Return the right to use a block that the pool has lent."""
+    allocation = Allocation()
+    allocation.block = block
+    allocation.__del__ = block.give_back
+    return allocation
+
+
+def lend_on(lender: Allocation, returned: deque[Block]) -> Allocation:
+    """Return the right to use the same block, which then goes to `returned` and not to the pool."""
+    loan = Allocation()
+    loan.block, loan.lender = lender.block, lender
+    loan.__del__ = functools.partial(returned.append, lender.block)
+    return loan
 
 
 class MemoryPool:
@@ -97,16 +104,11 @@ class MemoryPool:
 
     def allocate(self, size: int, lane: Lane | None, *, exact: bool = False) -> Allocation:
         """Lend a block for work on `lane`, or an idle one. `exact` forbids a larger or busy one."""
+        block = self.take_back(size, lane)
+        if block is not None:
+            return allocation_of(block)
         with ORDER:
-            returned = self._returned
-            if returned:
-                # In a loop the block just dropped fits, and it is still counted as in use.
-                block = returned.pop()
-                if block.size == size and not block.shared and block.is_ready_for(lane):
-                    block.forgiven = block.writer
-                    return Allocation(block, returned)
-                returned.append(block)
-                self.collect()
+            self.collect()
             blocks = self._bins.get(size)
             if blocks and blocks[-1].is_ready_for(lane):
                 return self._lend(blocks.pop())
@@ -115,12 +117,31 @@ class MemoryPool:
             return found
         waiting = self._quarantine
         if len(waiting) > _QUARANTINE_BLOCKS or sum(b.size for b in waiting) > _QUARANTINE_BYTES:
-            self.lift_quarantine()
+            lift_quarantine(self._opened, [self])
+            found = self._reuse(size, lane, exact)
+            if found is not None:
+                return found
         self._trim(max(self.peak_in_use, _SMALLEST_CACHE_BYTES))
         try:
-            return self._reuse(size, lane, exact) or self._grow(size)
+            return self._grow(size)
         except OutOfMemoryError:
             return self._allocate_under_pressure(size, lane, exact)
+
+    def take_back(self, size: int, lane: Lane | None) -> Block | None:
+        """Return the block that was dropped last, if it suits, as it does in a loop.
+
+        It still counts as in use, and needs an `Allocation`. No lock is needed, since nobody else
+        can reach it.
+        """
+        try:
+            block = self._returned.pop()
+        except IndexError:
+            return None
+        if block.size == size and not block.shared and block.is_ready_for(lane):
+            block.forgiven = block.writer
+            return block
+        self._returned.append(block)
+        return None
 
     def collect(self) -> None:
         """File the blocks that have come back. Hold ORDER."""
@@ -132,25 +153,24 @@ class MemoryPool:
             else:
                 self._file(block)
 
-    def lift_quarantine(self) -> None:
-        """Wait for other libraries' work, after which exported blocks can be used again."""
+    def quarantined(self) -> set[Block]:
+        """Return the dropped blocks on which other libraries may still have work queued."""
         with ORDER:
             self.collect()
-            waiting = set(self._quarantine)
-        with self._opened.active():
-            self._opened.context.synchronize()
+            return set(self._quarantine)
+
+    def release_from_quarantine(self, blocks: set[Block]) -> None:
+        """Use these blocks again."""
         with ORDER:
-            for block in waiting.intersection(self._quarantine):
+            for block in blocks.intersection(self._quarantine):
                 block.exported = False
                 self._file(block)
             self._quarantine = [block for block in self._quarantine if block.exported]
 
     def empty(self) -> None:
         """Give every idle block back to the driver."""
-        with ORDER:
-            self.collect()
-        if self._quarantine:
-            self.lift_quarantine()
+        if self.quarantined():
+            lift_quarantine(self._opened, [self])
         for lane in self._opened.all_lanes():
             lane.poll()
         self._trim(0)
@@ -163,8 +183,7 @@ class MemoryPool:
                 return
             self._bins[block.size].remove(block)
             self.reserved -= block.size
-        with self._opened.active():
-            self._free(block.buffer)
+        self._release([block])
 
     def _file(self, block: Block) -> None:
         blocks = self._bins.get(block.size)
@@ -179,7 +198,7 @@ class MemoryPool:
         self.in_use = in_use = self.in_use + block.size
         if in_use > self.peak_in_use:
             self.peak_in_use = in_use
-        return Allocation(block, self._returned)
+        return allocation_of(block)
 
     def _reuse(self, size: int, lane: Lane | None, exact: bool) -> Allocation | None:
         largest = size if exact else size + size // 2
@@ -212,7 +231,8 @@ class MemoryPool:
 
     def _grow(self, size: int) -> Allocation:
         with self._opened.active():
-            block = Block(self._allocate(size), size, not self._opened.context.host_accessible)
+            needs_quarantine = not self._opened.context.host_accessible
+            block = Block(self._allocate(size), size, needs_quarantine, self._returned)
         with ORDER:
             self.reserved += size
             self.peak_reserved = max(self.peak_reserved, self.reserved)
@@ -236,8 +256,12 @@ class MemoryPool:
                 self._bins[size] = kept
             self._bins = {size: blocks for size, blocks in self._bins.items() if blocks}
             self._sizes = sorted(self._bins)
+        self._release(doomed)
+
+    def _release(self, blocks: list[Block]) -> None:
         with self._opened.active():
-            for block in doomed:
+            for block in blocks:
+                del block.give_back  # The cycle would keep its record on the map of addresses.
                 self._free(block.buffer)
 
     def _allocate_under_pressure(self, size: int, lane: Lane | None, exact: bool) -> Allocation:
@@ -266,3 +290,12 @@ class MemoryPool:
             f"process holds {format_size(self.in_use)} of it, and its cache is already freed. "
             f"Drop tensors or use a smaller batch. The backend said: {refusal}"
         )
+
+
+def lift_quarantine(opened: OpenDevice, pools: list[MemoryPool]) -> None:
+    """Wait for other libraries' work, after which the pools can use exported blocks again."""
+    waiting = [pool.quarantined() for pool in pools]
+    with opened.active():
+        opened.context.synchronize()
+    for pool, blocks in zip(pools, waiting, strict=True):
+        pool.release_from_quarantine(blocks)

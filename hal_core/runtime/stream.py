@@ -12,12 +12,11 @@ from hal_core.runtime.capturing import capturing, forbid_during_capture
 from hal_core.runtime.event import Event, deadline_after, wait_for_lanes
 from hal_core.runtime.graph import Graph, Recording
 from hal_core.runtime.lane import Lane, Step
-from hal_core.runtime.layout import Layout
 from hal_core.runtime.opened import OpenDevice
 from hal_core.runtime.ordering import ORDER, Operation, Record, hazards
 from hal_core.runtime.profiling import MOST_RECORDS, Profiler, ProfileRecord
 from hal_core.runtime.stream_settings import StreamKind
-from hal_core.runtime.tensor import Tensor, new_tensor
+from hal_core.runtime.tensor import Tensor
 
 if TYPE_CHECKING:
     from hal_core.runtime.device import Device
@@ -262,55 +261,6 @@ class Stream:
         for lane in self._group.lanes:
             if lane.profiler is not None:
                 lane.profiler.digest()
-
-    def _compute(
-        self,
-        step: Step,
-        inputs: Sequence[Tensor | None],
-        out: Tensor | None,
-        layout: Layout,
-        check_out: Callable[[Any, Tensor], None] | None = None,
-    ) -> Tensor:
-        """Run a step whose buffers are the inputs and then the output, which may be new.
-
-        `check_out(inputs, out)` is called only where `out` may be read-only or overlap an input.
-        """
-        buffers: list[Any] = []
-        reads = []
-        for tensor in inputs:
-            if tensor is None:
-                buffers.append(None)
-            else:
-                buffers.append(tensor._buffer)
-                reads.append(tensor._record)
-        if out is not None and check_out is not None:
-            record = out._record
-            if out._readonly or record in reads or record.overlaps:
-                check_out(inputs, out)
-        lane = self._direct
-        if lane is None:
-            return self._compute_indirectly(step, inputs, out, layout)
-        if out is None:
-            out = new_tensor(layout, lane)
-        elif not out._whole:
-            reads.append(out._record)
-        buffers.append(out._buffer)
-        lane.submit(step, buffers, reads, (out._record,))
-        return out
-
-    def _compute_indirectly(
-        self, step: Step, inputs: Sequence[Tensor | None], out: Tensor | None, layout: Layout
-    ) -> Tensor:
-        reads = [tensor for tensor in inputs if tensor is not None]
-        lane = None
-        if out is None and self._recording is not None:
-            out = self._recording.new_tensor(layout)
-        elif out is None:
-            lane = self._group.choose([tensor._record for tensor in reads], ())
-            out = new_tensor(layout, lane)
-        buffers = [None if tensor is None else tensor._buffer for tensor in (*inputs, out)]
-        self._submit(step, buffers, reads, [out], lane)
-        return out
 
     def _submit(
         self,

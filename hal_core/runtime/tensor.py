@@ -87,9 +87,9 @@ class Tensor:
 
     def numpy(self, *, copy: bool = True) -> NDArray[Any]:
         """Wait for its contents and return them. `copy=False` gives a view of host memory."""
-        from hal_core.runtime import interchange, transfer
+        from hal_core.runtime import host_copies, interchange
 
-        return transfer.download(self) if copy else interchange.share_with_numpy(self)
+        return host_copies.download(self) if copy else interchange.share_with_numpy(self)
 
     def to(self, device: Device | str | int, *, stream: Stream | None = None) -> Tensor:
         """Return it on another device, of any vendor; itself if it is already there."""

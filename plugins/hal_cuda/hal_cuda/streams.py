@@ -9,6 +9,7 @@ import operator
 import time
 from collections import deque
 from collections.abc import Callable
+from sys import getrefcount
 from typing import TYPE_CHECKING, Any, cast
 
 from cupy.cuda import nvtx, runtime
@@ -22,8 +23,8 @@ if TYPE_CHECKING:
 _LEGACY_STREAM = 1
 _NOT_READY = int(driver.Status.NOT_READY)
 _SPIN_SECONDS = 2e-3
-_ARGUMENT_SLOTS = 16
-_ARGUMENT_BYTES = 1024
+_KEPT_EVENTS = 128
+_UNUSED = 2  # The references to an item that only its queue holds, while they are counted.
 _record_event = runtime.eventRecord
 _query_event = runtime.eventQuery
 
@@ -37,7 +38,7 @@ def call_runtime(function: str, *args: int) -> Any:
 
 
 class CudaEvent(NativeEvent):
-    """An event, whose handle is recorded again once nobody refers to it."""
+    """An event, which its stream records again once nobody else refers to it."""
 
     def __init__(self, handle: int, idle: deque[int]) -> None:
         self.handle = handle
@@ -94,15 +95,12 @@ class CudaStream(NativeStream):
         self.handle = handle
         self.dlpack_stream = handle or _LEGACY_STREAM
         self.pointer = ctypes.c_void_p(handle)
-        # One thread at a time uses a stream, so our launches can all be written to one place: a
-        # CUlaunchConfig, then arguments 8 bytes apart, of which only the last may be longer.
-        self.launch = ctypes.create_string_buffer(driver.LAUNCH_CONFIG.size + _ARGUMENT_BYTES)
-        first = ctypes.addressof(self.launch) + driver.LAUNCH_CONFIG.size
-        slots = range(first, first + 8 * _ARGUMENT_SLOTS, 8)
-        self.arguments = (ctypes.c_void_p * _ARGUMENT_SLOTS)(*slots)
+        # One thread at a time uses a stream, so our launches can all be written to one place.
+        self.launch, self.launch_config, self.launch_extra = driver.launch_area()
         self.cudnn_handle: ctypes.c_void_p | None = None
         self._owned = owned
-        self._idle_events = context.idle_events
+        self._recorded: deque[CudaEvent] = deque(maxlen=_KEPT_EVENTS)
+        """The newest untimed events, oldest first."""
 
     def copy_to_device(self, destination: Buffer, source: int, nbytes: int) -> None:
         self._copy(destination.address, source, nbytes)
@@ -117,15 +115,18 @@ class CudaStream(NativeStream):
         call_runtime("memsetAsync", cast(int, destination.address), byte, nbytes, self.handle)
 
     def record(self, timing: bool) -> NativeEvent:
-        idle = self._idle_events[timing]
+        recorded = self._recorded
+        # Making an object for each operation would take longer than recording it does.
+        if timing:
+            event = self._new_event(timing)
+        elif recorded and getrefcount(recorded[0]) == _UNUSED:
+            event = recorded[0]
+            recorded.rotate(-1)
+        else:
+            event = self._new_event(timing)
+            recorded.append(event)
         try:
-            handle = idle.pop()
-        except IndexError:
-            flags = runtime.eventDefault if timing else runtime.eventDisableTiming
-            handle = call_runtime("eventCreateWithFlags", flags)
-        event = CudaEvent(handle, idle)
-        try:
-            _record_event(handle, self.handle)
+            _record_event(event.handle, self.handle)
         except runtime.CUDARuntimeError as cause:
             raise driver.error("cudaEventRecord", cause.status) from None
         return event
@@ -178,6 +179,14 @@ class CudaStream(NativeStream):
             cudnn.call("cudnnSetStream", handle, self.pointer)
             self.cudnn_handle = handle
         return self.cudnn_handle
+
+    def _new_event(self, timing: bool) -> CudaEvent:
+        idle = self.context.idle_events[timing]
+        try:
+            return CudaEvent(idle.pop(), idle)
+        except IndexError:
+            flags = runtime.eventDefault if timing else runtime.eventDisableTiming
+            return CudaEvent(call_runtime("eventCreateWithFlags", flags), idle)
 
     def _copy(self, destination: Any, source: Any, nbytes: int) -> None:
         call_runtime("memcpyAsync", destination, source, nbytes, runtime.memcpyDefault, self.handle)

@@ -122,3 +122,18 @@ def test_pytorchs_expandable_segments_can_be_imported(python, torch):
         PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True",
     )
     assert result.stdout == "2.0\n", result.stderr
+
+
+def test_an_event_that_is_still_needed_is_not_recorded_again(gpu):
+    stream, fill = gpu.stream(), gpu.kernel(SLOW_FILL, "slow_fill")
+    early, late = gpu.zeros(32, np.float32), gpu.zeros(32, np.float32)
+    hal.add(late, 1, out=late).numpy()  # loads the kernel, which would wait for everything
+    with stream:
+        fill(early, 7.0, items=32)
+        for _ in range(20):
+            fill(late, 0.0, items=32)
+        for _ in range(200):  # more than the stream keeps events for
+            hal.add(late, 1, out=late)
+    assert early.numpy().tolist() == [7] * 32
+    assert not stream.query()
+    assert late.numpy().tolist() == [200] * 32

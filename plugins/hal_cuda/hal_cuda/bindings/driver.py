@@ -68,10 +68,17 @@ class LaunchAttribute(IntEnum):
     PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
 
+class _Extra(IntEnum):
+    END = 0
+    BUFFER = 1
+    BUFFER_SIZE = 2
+
+
 MEMORY_TYPE_DEVICE = 2
 LAUNCH_CONFIG = struct.Struct("7I4xQQI4x")
 """CUlaunchConfig: grid, block, shared bytes; stream; attributes and their number."""
 
+_MOST_ARGUMENT_BYTES = 4096
 _LAUNCH_ATTRIBUTE = struct.Struct("I4x3I52x")
 # After these, every later call on the context fails.
 FATAL = frozenset((214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 911))
@@ -106,6 +113,18 @@ def launch_attributes(values: dict[LaunchAttribute, int]) -> ctypes.Array[ctypes
     """Return an array of CUlaunchAttribute. A cluster's y and z are 1; the others ignore them."""
     packed = b"".join(_LAUNCH_ATTRIBUTE.pack(key, value, 1, 1) for key, value in values.items())
     return ctypes.create_string_buffer(packed, _LAUNCH_ATTRIBUTE.size * len(LaunchAttribute))
+
+
+def launch_area() -> tuple[memoryview, Any, Any]:
+    """Return room for a launch, and cuLaunchKernelEx's `config` and `extra` that point into it.
+
+    It holds a CUlaunchConfig, the size of the kernel's arguments, and then the arguments.
+    """
+    area = ctypes.create_string_buffer(LAUNCH_CONFIG.size + 8 + _MOST_ARGUMENT_BYTES)
+    size = ctypes.addressof(area) + LAUNCH_CONFIG.size
+    extra = (ctypes.c_void_p * 5)(_Extra.BUFFER, size + 8, _Extra.BUFFER_SIZE, size, _Extra.END)
+    # ctypes passes the result of `byref` on as it is, but converts anything else on each call.
+    return memoryview(area).cast("B"), ctypes.byref(area), ctypes.byref(extra)
 
 
 def error(function: str, status: int) -> HalError:

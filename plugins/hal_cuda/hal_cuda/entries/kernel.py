@@ -119,20 +119,8 @@ class Kernel:
         attributes = driver.launch_attributes(chosen)
         shape = (self.blocks, 1, 1, self.threads, 1, 1, self.shared_bytes)
         config = driver.LAUNCH_CONFIG.pack(*shape, 0, ctypes.addressof(attributes), len(chosen))
-        before, after = config[:_STREAM_AT], config[_STREAM_AT + 8 :]
-        sizes, takes_workspace = self._packed_sizes(), self.takes_workspace
-        count = (pointers or len(self.operands)) + takes_workspace
-        write = struct.Struct(f"{len(before)}sQ{len(after)}s{count}Q{len(sizes)}s").pack_into
-        launch, handle = driver.library().cuLaunchKernelEx, function.handle
-
-        def run(stream: Any, buffers: Sequence[Any], workspace: Any) -> None:
-            addresses = [0 if buffer is None else buffer.address for buffer in buffers]
-            if takes_workspace:
-                addresses.append(0 if workspace is None else workspace.address)
-            write(stream.launch, 0, before, stream.handle, after, *addresses, sizes)
-            if status := launch(stream.launch, handle, stream.arguments, None):
-                raise driver.error("cuLaunchKernelEx", status)
-
+        count = pointers or len(self.operands)
+        run = _launcher(function, config, count, self.takes_workspace, self._packed_sizes())
         run.__dict__["kept_alive"] = function, attributes
         return run
 
@@ -159,6 +147,44 @@ class Kernel:
 
     def _packed_sizes(self) -> bytes:
         return _pack(list(self.sizes.values()))
+
+
+def _launcher(
+    function: Function, config: bytes, buffer_count: int, takes_workspace: bool, sizes: bytes
+) -> Run:
+    """Return a `run` that fills its stream's `launch_area`, and launches that."""
+    count = buffer_count + takes_workspace
+    before = config[:_STREAM_AT]
+    after = config[_STREAM_AT + 8 :] + struct.pack("Q", 8 * count + len(sizes))
+    write = struct.Struct(f"{len(before)}sQ{len(after)}s{count}Q{len(sizes)}s").pack_into
+    launch = driver.library().cuLaunchKernelEx
+    handle = ctypes.c_void_p.from_param(function.handle.value)
+
+    def run(stream: Any, buffers: Sequence[Any], workspace: Any) -> None:
+        addresses = [0 if buffer is None else buffer.address for buffer in buffers]
+        if takes_workspace:
+            addresses.append(0 if workspace is None else workspace.address)
+        write(stream.launch, 0, before, stream.handle, after, *addresses, sizes)
+        if status := launch(stream.launch_config, handle, None, stream.launch_extra):
+            raise driver.error("cuLaunchKernelEx", status)
+
+    # The two usual forms are written out, which saves a twentieth of a whole call.
+    def run_three(stream: Any, buffers: Sequence[Any], workspace: Any) -> None:
+        a, b, c = buffers
+        b = 0 if b is None else b.address
+        write(stream.launch, 0, before, stream.handle, after, a.address, b, c.address, sizes)
+        if status := launch(stream.launch_config, handle, None, stream.launch_extra):
+            raise driver.error("cuLaunchKernelEx", status)
+
+    def run_five(stream: Any, buffers: Sequence[Any], workspace: Any) -> None:
+        a, b, c, d, e = buffers
+        a, b, e = a.address, b.address, e.address
+        c, d = 0 if c is None else c.address, 0 if d is None else d.address
+        write(stream.launch, 0, before, stream.handle, after, a, b, c, d, e, sizes)
+        if status := launch(stream.launch_config, handle, None, stream.launch_extra):
+            raise driver.error("cuLaunchKernelEx", status)
+
+    return run if takes_workspace else {3: run_three, 5: run_five}.get(count, run)
 
 
 def compiler_options(capability: tuple[int, int]) -> list[str]:

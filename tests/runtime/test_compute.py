@@ -1,0 +1,73 @@
+"""The short path of a repeated call must leave what the general one does."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import hal_core as hal
+from hal_core.runtime.lane import Lane
+from hal_core.runtime.ordering import Operation
+
+
+@pytest.fixture
+def general_submissions(monkeypatch):
+    names, submit = [], Lane.submit
+
+    def noted(lane, step, *accesses):
+        names.append(step.name)
+        return submit(lane, step, *accesses)
+
+    monkeypatch.setattr(Lane, "submit", noted)
+    return names
+
+
+def test_only_work_that_follows_another_stream_takes_the_general_path(
+    hal_sim, sim, general_submissions
+):
+    first, second, x = sim.stream(), sim.stream(), sim.zeros(8)
+    sim.synchronize()
+    with hal_sim.stall(first):
+        y = hal.add(hal.add(x, 1, stream=first), 1, stream=first)
+        assert general_submissions == []
+        hal.multiply(y, 3, out=x, stream=second)
+        assert general_submissions == ["multiply"]
+    assert x.numpy().tolist() == [6] * 8
+
+
+def test_it_sets_every_field_of_what_it_makes(hal_sim, sim):
+    stream, x = sim.stream(), sim.zeros(8)
+    with hal_sim.stall(stream):
+        block = hal.softmax(x, stream=stream)._record
+        y = hal.softmax(x, stream=stream)
+        assert y._record is block
+        assert [name for name in Operation.__slots__ if not hasattr(block.writer, name)] == []
+        assert [name for name in hal.Tensor.__slots__ if not hasattr(y, name)] == []
+
+
+def test_a_view_keeps_a_reused_block_from_the_pool(dev):
+    x = dev.tensor(np.ones(64, "float32"))
+    hal.add(x, 1)
+    view = hal.add(x, 2)[::2]
+    hal.add(x, 3)
+    assert view.numpy().tolist() == [3] * 32
+
+
+def test_a_block_that_goes_back_to_the_driver_needs_no_collector(sim):
+    record = weakref.ref(sim.empty(1024)._record)
+    gc.disable()
+    try:
+        sim.empty_cache()
+        assert record() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("operation", [hal.softmax, hal.log_softmax])
+@pytest.mark.parametrize("equal_to_1", [True, 1.0])
+def test_a_plan_does_not_serve_an_equal_argument_of_a_wrong_type(sim, operation, equal_to_1):
+    x = sim.zeros((2, 2))
+    operation(x, 1)
+    with pytest.raises(hal.ArgumentError, match="must be an integer"):
+        operation(x, equal_to_1)
