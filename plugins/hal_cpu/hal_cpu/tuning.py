@@ -52,6 +52,12 @@ TRANSPOSE_CYCLES = 0.25
 ROW_MOVE_CYCLES = 6.0
 TABLE_CYCLES = 5.0
 
+# Direct convolution
+DIRECT_WEIGHT_BYTES = 300 << 10
+"""It is ranked first up to this size, if each thread has the rows that a resident `b` needs."""
+DIRECT_BYTES_AHEAD = 4096
+"""How far ahead the images are prefetched."""
+
 # Winograd
 WINOGRAD_CACHED_WEIGHT_BYTES = 4 << 20
 WINOGRAD_PATCHES = (30, 54)

@@ -56,11 +56,13 @@ def geometry(stride=1, padding=1, groups=1):
     ("entry", "channels", "filters", "channels_last", "settings"),
     [
         ("packed_gemm", 64, 64, True, geometry()),
+        ("direct", 3, 70, True, geometry()),
         ("gemm", 5, 64, False, geometry(stride=2)),
         ("small_gemm", 5, 64, False, geometry(stride=2)),
         ("winograd", 32, 64, True, geometry()),
         ("winograd", 32, 64, False, geometry()),
         ("depthwise", 70, 70, True, geometry(groups=70)),
+        ("depthwise", 70, 70, True, geometry(stride=3, groups=70)),
     ],
 )
 def test_forward_convolution_matches_the_reference(

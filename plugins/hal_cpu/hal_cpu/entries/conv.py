@@ -14,6 +14,7 @@ from hal_cpu.entries.correlation import (
     cheapest_data_gradient,
     data_gradient,
 )
+from hal_cpu.entries.direct import DirectPlan
 from hal_cpu.entries.elementwise import zero_step
 from hal_cpu.entries.gemm import most_splits, scratch_bytes
 from hal_cpu.entries.machine import Machine
@@ -21,7 +22,7 @@ from hal_cpu.entries.winograd_gradient import WinogradGradientPlan
 from hal_cpu.kernels.numbers import lanes_of, working_element
 from hal_cpu.programs import BUFFERS, Program, Step
 
-_SPECIAL, _PACKED, _GENERAL, _UNPROFITABLE = 60, 50, 40, 30
+_SPECIAL, _DIRECT, _PACKED, _GENERAL, _UNPROFITABLE = 60, 55, 50, 40, 30
 _AFTER_A_NEW_LAYOUT = -1
 
 
@@ -61,7 +62,7 @@ def entries(machine: Machine, problem: ConvProblem) -> list[Entry]:
             )
             found.append(Entry(name="depthwise", build=run, rank=_SPECIAL, packing=packing))
     elif not backward and work.y.strides[2] == 1 and work.y.shape[2] > 1:
-        found.append(_packed_entry(machine, work, problem.constant_weights))
+        found += _packed_entries(machine, work, problem.constant_weights)
     if winograd.applies(machine, work):
         parts = data_gradient(work)[0] if backward else [work]
         found.append(_winograd_entry(machine, parts[0], problem.constant_weights))
@@ -73,17 +74,24 @@ def _gemm_rank(machine: Machine, work: Correlation) -> int:
     return _AFTER_A_NEW_LAYOUT if depthwise.is_depthwise(work) and many else _GENERAL
 
 
-def _packed_entry(machine: Machine, work: Correlation, constant_weights: bool) -> Entry:
+def _packed_entries(machine: Machine, work: Correlation, constant_weights: bool) -> list[Entry]:
     plan = conv_gemm.PackedWeights(machine, work)
     # Not judged by the batch, with which the workspace would then grow.
     pays = constant_weights or work.pixels >= tuning.PACKING_PIXELS
-    return Entry(
-        name="packed_gemm",
-        build=plan.build,
-        rank=_PACKED if pays else _UNPROFITABLE,
-        workspace_bytes=scratch_bytes(machine),
-        packing=plan.packing,
-    )
+    found = [
+        Entry(
+            name="packed_gemm",
+            build=plan.build,
+            rank=_PACKED if pays else _UNPROFITABLE,
+            workspace_bytes=scratch_bytes(machine),
+            packing=plan.packing,
+        )
+    ]
+    direct = DirectPlan(machine, work)
+    if direct.applies():
+        rank = _DIRECT if pays and direct.pays() else _UNPROFITABLE
+        found.append(Entry(name="direct", build=direct.build, rank=rank, packing=plan.packing))
+    return found
 
 
 def _winograd_entry(machine: Machine, work: Correlation, constant_weights: bool) -> Entry:

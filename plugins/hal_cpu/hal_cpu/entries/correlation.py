@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from hal_core.contract import ConvProblem, Direction, ceil_div
 from hal_cpu.entries.machine import Strided
+from hal_cpu.kernels.windows import Slide, Strides
 from hal_cpu.programs import BUFFERS
 
 SPATIAL = (3, 4, 5)
@@ -41,6 +42,23 @@ class Correlation(NamedTuple):
     def geometry(self) -> list[tuple[int, int, int]]:
         """(stride, before, dilation) for each spatial axis."""
         return list(zip(self.stride, self.before, self.dilation, strict=True))
+
+    @property
+    def slides(self) -> tuple[Slide, ...]:
+        """The spatial axes, as kernels read them."""
+        return tuple(
+            Slide(self.x.shape[axis], self.y.shape[axis], self.w.shape[axis], *geometry)
+            for axis, geometry in zip(SPATIAL, self.geometry, strict=True)
+        )
+
+    @property
+    def image_strides(self) -> tuple[Strides, Strides, Strides]:
+        """Those of x, y and the residual, as kernels for dense channels read them."""
+        x, y, residual = (
+            Strides(image.strides[0], 1, image.strides[3:]) if image else Strides()
+            for image in (self.x, self.y, self.residual)
+        )
+        return x, y, residual
 
     @property
     def pixels(self) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from array import array
 
 from hal_core.contract import Packing, ceil_div, dense_strides, pad_up
 from hal_cpu import tuning
@@ -14,15 +13,17 @@ from hal_cpu.jit.cache import kernel
 from hal_cpu.kernels.depthwise import (
     TABLE_WORDS,
     Depthwise,
-    Run,
     depthwise,
     depthwise_weight_gradient,
+    tap_words,
 )
+from hal_cpu.kernels.depthwise_sliding import Sliding, depthwise_sliding
 from hal_cpu.kernels.numbers import lanes_of, working_element
-from hal_cpu.kernels.windows import Slide, Strides
 from hal_cpu.programs import BUFFERS, NOWHERE, WORKSPACE, Place, Program, Step, kernel_step
 
 _MOST_TAPS_IN_REGISTERS = 7
+_MOST_SLIDING_LINES = 64
+_SPARSEST_PIXELS = 4
 _GRADIENT_VECTORS = 4
 _LINE_CYCLES = 12
 _CHANNEL_BLOCK = 32
@@ -30,7 +31,7 @@ _CHANNEL_BLOCK = 32
 
 def is_depthwise(work: Correlation) -> bool:
     """Say whether each of several channels is filtered on its own, with a window that fits."""
-    fits = math.prod(work.w.shape[3:]) * Run(1).words <= TABLE_WORDS
+    fits = math.prod(work.w.shape[3:]) * tap_words(1) <= TABLE_WORDS
     return work.groups > 1 and work.w.shape[1:3] == (1, 1) and fits
 
 
@@ -60,20 +61,30 @@ def correlate(machine: Machine, work: Correlation) -> list[Step]:
     channels, dtype = work.groups, work.x.dtype
     lanes = min(lanes_of(machine.form, dtype), 1 << channels.bit_length() - 1)
     run, width = _choose_run(work), work.y.shape[5]
-    units = work.y.size // (channels * width) * ceil_div(width, run.outputs)
+    units = work.y.size // (channels * width) * ceil_div(width, run)
     block = _block_channels(machine, work)
     taps = math.prod(work.w.shape[3:])
-    cycles = ceil_div(block, lanes) * run.outputs * (taps / 2 + 2) + taps / run.taps * _LINE_CYCLES
+    lines = taps // work.w.shape[5] if _slides(work) else taps
+    cycles = ceil_div(block, lanes) * run * (taps / 2 + 2) + lines * _LINE_CYCLES
     blocks = ceil_div(channels, block)
     parts = ceil_div(units, machine.units_per_tile(units * blocks, cycles))
     if parts > 1 and blocks == 1:
         parts = min(pad_up(parts, machine.threads), units)
-    zeros = array("d", bytes(8 * channels))
-    plan = _plan(work, block, units, parts)._replace(zeros=zeros.buffer_info()[0])
+    plan = _plan(work, block, units, parts)
     if block == channels and work.x.size * work.x.itemsize > tuning.DEPTHWISE_PREFETCH_BYTES:
         plan = plan._replace(prefetched_rows=min(work.stride[1], work.w.shape[4]))
-    bias_dtype = work.bias.dtype if work.bias else dtype
-    code = kernel(machine.form, depthwise, dtype, bias_dtype, work.activation, lanes, run)
+    if _slides(work):
+        sliding = _sliding(work, lanes, run, plan.prefetched_rows)
+        code, blank = (
+            kernel(machine.form, depthwise_sliding, sliding),
+            sliding.inputs * sliding.x_pixel,
+        )
+    else:
+        bias_dtype = work.bias.dtype if work.bias else dtype
+        code = kernel(machine.form, depthwise, dtype, bias_dtype, work.activation, lanes, run)
+        blank = channels
+    zeros = work.x.zeros(blank)
+    plan = plan._replace(zeros=zeros.buffer_info()[0])
     operands = (work.x, work.w, work.bias, work.residual, work.y)
     places = [operand.place if operand else NOWHERE for operand in operands]
     return [kernel_step(code, plan, parts * blocks, places, [zeros])]
@@ -113,25 +124,53 @@ def _block_channels(machine: Machine, work: Correlation) -> int:
     return min(pad_up(ceil_div(channels, blocks), _CHANNEL_BLOCK), channels)
 
 
-def _choose_run(work: Correlation) -> Run:
-    width, taps, stride = work.y.shape[5], work.w.shape[5], work.stride[2]
-    slides = 1 < taps <= _MOST_TAPS_IN_REGISTERS and stride <= 2 and work.dilation[2] == 1
+def _slides(work: Correlation) -> bool:
+    """Say whether the sliding kernel takes it. Its line of zeros has the pixels' gaps too."""
+    return (
+        1 < work.w.shape[5] <= _MOST_TAPS_IN_REGISTERS
+        and work.stride[2] <= 2
+        and work.dilation[2] == 1
+        and math.prod(work.w.shape[3:5]) <= _MOST_SLIDING_LINES
+        and work.groups <= work.x.strides[5] <= work.groups * _SPARSEST_PIXELS
+    )
+
+
+def _sliding(work: Correlation, lanes: int, run: int, prefetched_lines: int) -> Sliding:
+    taps, stride, before = work.w.shape[5], work.stride[2], work.before[2]
+    after = (work.y.shape[5] - 1) * stride + taps - before - work.x.shape[5]
+    return Sliding(
+        dtype=work.x.dtype,
+        bias_dtype=work.bias.dtype if work.bias else None,
+        activation=work.activation,
+        lanes=lanes,
+        outputs=run,
+        lines=math.prod(work.w.shape[3:5]),
+        taps=taps,
+        stride=stride,
+        padding=(max(before, 0), max(after, 0)),
+        x_pixel=work.x.strides[5],
+        y_pixel=work.y.strides[5],
+        residual_pixel=work.residual.strides[5] if work.residual else None,
+        tap_distance=work.w.strides[5],
+        prefetched_lines=prefetched_lines,
+    )
+
+
+def _choose_run(work: Correlation) -> int:
+    """Return how many neighbouring outputs are summed at once."""
+    width, taps = work.y.shape[5], math.prod(work.w.shape[3:])
     streams = work.x.size * work.x.itemsize > tuning.DEPTHWISE_STREAMED_BYTES
     longest = min(width, tuning.DEPTHWISE_STREAMED_RUN) if streams else width
-    lengths = [length for length in tuning.DEPTHWISE_RUNS if length <= longest]
-    runs = [Run(n, taps, stride) if slides else Run(n) for n in lengths]
-    window = math.prod(work.w.shape[3:])
-    fitting = [run for run in runs if window // run.taps * run.words <= TABLE_WORDS] or [Run(1)]
-    return min(fitting, key=lambda run: ceil_div(width, run.outputs) * (run.outputs + 2))
+    fitting = [
+        run
+        for run in tuning.DEPTHWISE_RUNS
+        if run <= longest and taps * tap_words(run) <= TABLE_WORDS
+    ]
+    return min(fitting, key=lambda run: ceil_div(width, run) * (run + 2))
 
 
 def _plan(work: Correlation, block: int, units: int, parts: int) -> Depthwise:
-    x, y, residual = (
-        Strides(image.strides[0], 1, image.strides[3:]) if image else Strides()
-        for image in (work.x, work.y, work.residual)
+    tap_strides = work.w.strides[3:]
+    return Depthwise(
+        work.slides, *work.image_strides, tap_strides, work.groups, block, units, parts
     )
-    slides = tuple(
-        Slide(work.x.shape[axis], work.y.shape[axis], work.w.shape[axis], *geometry)
-        for axis, geometry in zip(SPATIAL, work.geometry, strict=True)
-    )
-    return Depthwise(slides, x, y, residual, work.w.strides[3:], work.groups, block, units, parts)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from array import array
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hal_core.contract import TensorSpec, ceil_div
@@ -89,6 +90,10 @@ class Strided(NamedTuple):
             shape=(*self.shape[:at], *[1] * missing, *self.shape[at:]),
             strides=(*self.strides[:at], *[0] * missing, *self.strides[at:]),
         )
+
+    def zeros(self, count: int) -> array[int]:
+        """Return so many zeros of its type, for a kernel to read in place of padding."""
+        return array("B", bytes(count * self.itemsize))
 
     def is_dense_along(self, axis: int) -> bool:
         """Say whether neighbours on this axis are neighbours in memory."""

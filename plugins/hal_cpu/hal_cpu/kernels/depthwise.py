@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from hal_core.contract import pad_up
-from hal_cpu.jit.builder import Code, Module, Variable, Word
+from hal_cpu.jit.builder import Code, Module, Word
 from hal_cpu.jit.values import I64, WORD, Pointer, Value, element
 from hal_cpu.kernels.functions import activate
 from hal_cpu.kernels.gemm import share
@@ -15,25 +15,9 @@ from hal_cpu.kernels.windows import SLIDES, RowPart, Slide, Strides, each_row_pa
 TABLE_WORDS = 4096
 
 
-class Run(NamedTuple):
-    """Neighbouring outputs that are summed at once, from one line of inputs at a time.
-
-    With several `taps` in a line, each input is loaded once for all the outputs that it reaches.
-    """
-
-    outputs: int
-    taps: int = 1
-    stride: int = 1
-
-    @property
-    def inputs(self) -> int:
-        """The length of a line."""
-        return (self.outputs - 1) * self.stride + self.taps
-
-    @property
-    def words(self) -> int:
-        """The room for a line in the table: the addresses of its inputs, then of its weights."""
-        return pad_up(self.inputs + 1, 4)
+def tap_words(outputs: int) -> int:
+    """Return a tap's room in the table: the addresses of its inputs, then of its weights."""
+    return pad_up(outputs + 1, 4)
 
 
 class Depthwise(NamedTuple):
@@ -54,7 +38,7 @@ class Depthwise(NamedTuple):
     """So many of the window's last rows are new to the cache, and asked for one run ahead."""
 
 
-def _tile(code: Code, plan: Depthwise) -> tuple[Value, Value, Value, Value, Value]:
+def tile_range(code: Code, plan: Depthwise) -> tuple[Value, Value, Value, Value, Value]:
     """Return the tile's part, its first and end unit, and its first and end channel."""
     block, part = divmod(code.arguments[2], plan.parts)
     first, units = share(part, plan.parts, plan.units)
@@ -63,47 +47,51 @@ def _tile(code: Code, plan: Depthwise) -> tuple[Value, Value, Value, Value, Valu
 
 
 def depthwise(
-    module: Module, dtype: str, bias_dtype: str, activation: str | None, lanes: int, run: Run
+    module: Module, dtype: str, bias_dtype: str, activation: str | None, lanes: int, run: int
 ) -> None:
-    """Emit the task for operands (x, packed weights, bias, residual, y)."""
+    """Emit the task for operands (x, packed weights, bias, residual, y), of any geometry.
+
+    A run of neighbouring outputs is summed at once.
+    """
     kind, working = element(dtype), working_element(dtype)
     with module.function("main", 4) as code:
         plan, operands = code.read(Depthwise, code.arguments[0]), code.pointer(code.arguments[1])
         kinds = (kind, working, element(bias_dtype), kind, kind)
         x, w, bias, residual, y = (code.pointer(operands[i], each) for i, each in enumerate(kinds))
-        _, first, end, low, high = _tile(code, plan)
+        _, first, end, low, high = tile_range(code, plan)
         table, width = code.stack(WORD, TABLE_WORDS), plan.slides[2].outputs
-        per_row = (width + run.outputs - 1) // run.outputs
+        per_row = (width + run - 1) // run
         with (
             each_row_part(code, plan.slides, per_row, first, end) as row,
             code.loop(row.end, start=row.first) as number,
         ):
             # The last run and the last channels move back, and are computed a second time.
-            left = (number * run.outputs).at_most(width - run.outputs)
-            used = _list_lines(code, plan, run, row, left, x, w, table)
+            left = (number * run).at_most(width - run)
+            used = _list_taps(code, plan, run, row, left, x, w, table)
             target = y + plan.y.offset(row.image, (*row.position, left))
             addend = residual + plan.residual.offset(row.image, (*row.position, left))
-            following = (*row.position, left + run.outputs)
+            following = (*row.position, left + run)
             corner = [
                 at * s.stride - s.before for at, s in zip(following, plan.slides, strict=True)
             ]
-            coming = x + plan.x.offset(row.image, (*corner[:2], corner[2] + run.taps - run.stride))
+            coming = x + plan.x.offset(row.image, corner)
             line_step = plan.slides[1].dilation * plan.x.spatial[1]
             with code.loop(high, start=low, step=lanes) as unclipped:
                 channel = unclipped.at_most(plan.channels - lanes)
                 with code.loop(plan.prefetched_rows) as back:
                     rows = coming + (plan.slides[1].taps - 1 - back) * line_step
-                    _prefetch_share(rows, channel, lanes, run.outputs * run.stride)
+                    prefetch_share(rows, channel, lanes, run)
                 with code.when(plan.prefetched_rows > 0):
-                    _prefetch_share(
-                        target + plan.y.spatial[2] * run.outputs, channel, lanes, run.outputs
-                    )
+                    prefetch_share(target + plan.y.spatial[2] * run, channel, lanes, run)
                 start = code.variable(code.constant(0, working.storage, lanes))
                 with code.when(bias.address.ne(0)):
                     start.value = read(code, bias + channel, lanes)
-                sums = [code.variable(start.value) for _ in range(run.outputs)]
-                with code.loop(used, step=run.words) as line:
-                    _add_line(code, plan, run, table + line, channel, x, w, sums)
+                sums = [code.variable(start.value) for _ in range(run)]
+                with code.loop(used, step=tap_words(run)) as tap:
+                    weight = (code.pointer(table[tap + run], working) + channel).load(lanes)
+                    for index, total in enumerate(sums):
+                        value = read(code, code.pointer(table[tap + index], kind) + channel, lanes)
+                        total.value = value.fma(weight, total.value)
                 with code.when(residual.address.ne(0)):
                     for index, total in enumerate(sums):
                         place = addend + channel + plan.residual.spatial[2] * index
@@ -113,16 +101,16 @@ def depthwise(
                     write(code, place, activate(total.value, activation))
 
 
-def _prefetch_share(start: Pointer, channel: Value, lanes: int, pixels: int) -> None:
+def prefetch_share(start: Pointer, channel: Value, lanes: int, pixels: int) -> None:
     """Prefetch part of some dense pixels, so that the loop over channels covers them in order."""
     for offset in range(0, lanes * pixels, 64 // start.element.size):
         (start + channel * pixels + offset).prefetch()
 
 
-def _list_lines(
+def _list_taps(
     code: Code,
     plan: Depthwise,
-    run: Run,
+    run: int,
     row: RowPart,
     left: Value,
     x: Pointer,
@@ -131,13 +119,13 @@ def _list_lines(
 ) -> Value:
     """Fill the table, so that the loop over channels need not know of padding. Return its size."""
     deep, down, across = plan.slides
-    used, numbers = code.variable(0), code.lane_numbers(run.words, I64)
-    steps = numbers if run.taps > 1 else numbers * across.stride
+    used, numbers = code.variable(0), code.lane_numbers(tap_words(run), I64)
+    steps = numbers * across.stride
     distances = steps * (plan.x.spatial[2] * x.element.size)
     with (
         code.loop(deep.taps) as i,
         code.loop(down.taps) as j,
-        code.loop(1 if run.taps > 1 else across.taps) as k,
+        code.loop(across.taps) as k,
     ):
         corner = [
             output * slide.stride + tap * slide.dilation - slide.before
@@ -150,30 +138,9 @@ def _list_lines(
         start = (x + plan.x.offset(row.image, corner)).address
         table[used.value] = real.select(distances + start, plan.zeros)
         taps = i * plan.tap_strides[0] + j * plan.tap_strides[1] + k * plan.tap_strides[2]
-        table[used.value + run.inputs] = (w + taps).address
-        used.value += run.words
+        table[used.value + run] = (w + taps).address
+        used.value += tap_words(run)
     return used.value
-
-
-def _add_line(
-    code: Code,
-    plan: Depthwise,
-    run: Run,
-    line: Pointer,
-    channel: Value,
-    x: Pointer,
-    w: Pointer,
-    sums: list[Variable],
-) -> None:
-    lanes = sums[0].value.lanes
-    first_tap = code.pointer(line[run.inputs], w.element) + channel
-    weights = [(first_tap + plan.tap_strides[2] * tap).load(lanes) for tap in range(run.taps)]
-    for place in range(run.inputs):
-        value = read(code, code.pointer(line[place], x.element) + channel, lanes)
-        for output, total in enumerate(sums):
-            tap = place - output * run.stride
-            if 0 <= tap < run.taps:
-                total.value = value.fma(weights[tap], total.value)
 
 
 def depthwise_weight_gradient(module: Module, dtype: str, lanes: int, vectors: int) -> None:
@@ -182,7 +149,7 @@ def depthwise_weight_gradient(module: Module, dtype: str, lanes: int, vectors: i
     with module.function("main", 4) as code:
         plan, operands = code.read(Depthwise, code.arguments[0]), code.pointer(code.arguments[1])
         x, dy = (code.pointer(operands[index], kind) for index in range(2))
-        part, first, end, low, high = _tile(code, plan)
+        part, first, end, low, high = tile_range(code, plan)
         deep, down, across = plan.slides
         sums = code.pointer(operands[2], working) + part * deep.taps * plan.tap_strides[0]
         with (

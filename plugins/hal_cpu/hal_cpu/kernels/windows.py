@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from hal_cpu.jit.builder import Code, Word
-from hal_cpu.jit.values import Value
+from hal_cpu.jit.values import WORD, Pointer, Value
 
 
 class Slide(NamedTuple):
@@ -66,3 +66,21 @@ def each_row_part(
         yield RowPart(
             image, (deep, down), (first - start).at_least(0), (end - start).at_most(per_row)
         )
+
+
+def list_input_rows(
+    code: Code, slides: Sequence[Slide], row: RowPart, x: Pointer, strides: Strides, most: int
+) -> Pointer:
+    """List the addresses of the rows that an output row's windows meet; 0 for one of padding."""
+    deep, down, _ = slides
+    starts = code.stack(WORD, most)
+    with code.loop(deep.taps) as i, code.loop(down.taps) as j:
+        corner = [
+            output * slide.stride + tap * slide.dilation - slide.before
+            for output, tap, slide in zip(row.position, (i, j), (deep, down), strict=True)
+        ]
+        inside = corner[0].is_index_of(deep.inputs) & corner[1].is_index_of(down.inputs)
+        starts[i * down.taps + j] = inside.select(
+            (x + strides.offset(row.image, corner)).address, 0
+        )
+    return starts
