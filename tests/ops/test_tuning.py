@@ -68,6 +68,26 @@ def test_the_fastest_right_entry_wins_and_is_remembered(runs, sim, operands, cap
     )
 
 
+def test_a_default_that_met_a_busy_moment_is_not_displaced(
+    add_plugin, entry, only_plugin_convolves, operands
+):
+    runs = []
+
+    def entries(problem):
+        usual, busy = (entry(problem, "usual", rank=9, seconds=s).build() for s in (0, 0.04))
+
+        def run(*arguments):
+            (usual if "rival" in runs else busy)(*arguments)
+
+        rival = entry(problem, "rival", rank=1, seconds=0.02, runs=runs)
+        return [replace(rival, name="usual", rank=9, build=lambda: run), rival]
+
+    add_plugin("p", hal_conv_entries=entries)
+    with hal.options(tune=True):
+        assert hal.plan(hal.conv, *operands).entry == "p:usual"
+    assert runs
+
+
 def test_tuning_keeps_under_the_workspace_limit(runs, sim, operands):
     assert tuned(operands, workspace_limit=MIB - 1).entry == "p:slow"
     assert "right" not in runs and sim.memory_stats().peak_reserved < MIB
