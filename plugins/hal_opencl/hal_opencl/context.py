@@ -6,6 +6,7 @@ import ctypes
 import functools
 import os
 import threading
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from hal_opencl.kernels import Kernel
 
 _PAGE = 4096
+_building = threading.Lock()  # The filters of warnings are the whole process's.
 
 
 class OpenCLContext(DeviceContext):
@@ -53,6 +55,14 @@ class OpenCLContext(DeviceContext):
         return self.has_float64 or not any(
             spec.dtype.name == "float64" for spec in problem.operands if spec is not None
         )
+
+    def build(self, source: str, options: list[str]) -> cl.Program:
+        """Compile a program, or raise PyOpenCL's error."""
+        # NVIDIA's compiler logs a remark on every kernel, even with -w, and PyOpenCL warns of it.
+        with _building, warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            program: cl.Program = cl.Program(self.native, source).build(["-w", *options])
+        return program
 
     @translated
     def allocate(self, nbytes: int) -> Buffer:

@@ -137,7 +137,7 @@ def _compile(context: OpenCLContext, code: object, name: str) -> cl.Kernel:
         given = "empty" if isinstance(code, str) else f"of type {type(code).__name__}"
         raise ArgumentError(f"The code is {given}, but {context.info} takes OpenCL C as a str.")
     try:
-        program = cl.Program(context.native, code).build(["-cl-kernel-arg-info", "-w"])
+        program = context.build(code, ["-cl-kernel-arg-info"])
     except cl.Error as error:
         if error.code != cl.status_code.BUILD_PROGRAM_FAILURE:
             raise

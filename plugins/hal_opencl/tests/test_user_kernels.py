@@ -106,7 +106,7 @@ def test_illegal_launches_are_refused(opencl, reverse, local_bytes, shift, confi
     ("code", "complaint"),
     [
         (CODE, "no kernel called 'f'. It has: .*scale"),
-        ("kernel void f() { misspelt(); }", "(?s)does not compile.*misspelt"),
+        ("kernel void f() { misspelt = 1; }", "(?s)does not compile.*misspelt"),
         ("kernel void f(read_only image2d_t picture) {}", "picture is of type .*image2d_t"),
         (b"\x7fELF", "of type bytes"),
         ("", "empty"),

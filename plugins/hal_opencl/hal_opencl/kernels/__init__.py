@@ -66,10 +66,10 @@ class Kernel:
         constants |= {"GROUP_SIZE": GROUP_SIZE, "DOUBLE": int(double)}
         constants |= {f"TYPE_{each.upper()}": code for code, each in enumerate(TYPES)}
         constants |= {each.name: activation_code(each) for each in Activation}
-        options = ["-w", *(f"-D{key}={value}" for key, value in constants.items())]
+        options = [f"-D{key}={value}" for key, value in constants.items()]
         source = _source("common.cl") + _source(f"{name}.cl")
         try:
-            program = cl.Program(context.native, source).build(options)
+            program = context.build(source, options)
         except cl.RuntimeError as error:
             message = f"{context.info} cannot build the kernel {name}: {error}"
             raise BackendError(message, call=error.routine, code=error.code) from None
