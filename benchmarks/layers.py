@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import sys
@@ -26,10 +27,10 @@ def operands(bench: Bench, shape: ConvShape) -> list[Any]:
 
 
 def memory_forms(bench: Bench, tensors: list[Any]) -> list[list[Any]]:
-    """Return the tensors channels last and, on the CPU, where that may be faster, as they are."""
+    """Return the tensors channels last and, in float32, where that may be faster, as they are."""
     last = [t.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2) for t in tensors]
     bench.wait()
-    return [last] if bench.on_gpu else [last, tensors]
+    return [last] if bench.dtype == "float16" else [last, tensors]
 
 
 def torch_geometry(shape: ConvShape) -> tuple[Any, ...]:
@@ -98,7 +99,13 @@ def rows(bench: Bench) -> harness.Rows:
     }
     if not gpu:
         cases |= {"numpy-1": (on_numpy, 1, 1.0), "numpy-8": (on_numpy, batch, 1.0)}
-    return {name: functools.partial(compare, bench, name, *case) for name, case in cases.items()}
+    found = {name: functools.partial(compare, bench, name, *case) for name, case in cases.items()}
+    if gpu:
+        exact = copy.copy(bench)
+        exact.dtype = "float32"
+        for name, size in (("float32-1", 1), ("float32-64", batch)):
+            found[name] = functools.partial(compare, exact, name, forward, size, None)
+    return found
 
 
 if __name__ == "__main__":

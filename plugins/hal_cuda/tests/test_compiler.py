@@ -55,11 +55,11 @@ def spec(*shape, dtype="float16", order=None):
     return TensorSpec(shape=shape, strides=strides, dtype=np.dtype(dtype), alignment=64)
 
 
-def conv(channels, groups=1, batch=1):
+def conv(channels, groups=1, batch=1, dtype="float16"):
     return contract.ConvProblem(
-        x=spec(batch, channels, 8, 8),
-        w=spec(32, channels // groups, 3, 3),
-        y=spec(batch, 32, 8, 8),
+        x=spec(batch, channels, 8, 8, dtype=dtype),
+        w=spec(32, channels // groups, 3, 3, dtype=dtype),
+        y=spec(batch, 32, 8, 8, dtype=dtype),
         bias=spec(32, dtype="float32"),
         stride=(1, 1),
         padding=((1, 1), (1, 1)),
@@ -103,6 +103,8 @@ def kernels_for(capability):
         yield conv_few_channels.few_channels_kernel(conv(3), 1)
         tiling = conv_tiled.Tiling(64, 32, 128, 3, 2 if gpu.has_clusters else 1, hopper)
         yield conv_tiled.tiled_kernel(conv(64), tiling)
+        floats = conv(64, dtype="float32")
+        yield conv_tiled.tiled_kernel(floats, tiling._replace(warp_groups=False))
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0), (12, 0)], ids=str)

@@ -109,6 +109,25 @@ def test_every_engine_keeps_a_long_weight_gradient_in_float32(gpu, dtype, groups
     assert {name: error for name, error in errors.items() if error > allowed} == {}
 
 
+@pytest.mark.parametrize(
+    ("batch", "channels", "side", "taps"), [(1, 512, 7, 3), (2, 4, 13, 3), (40, 36, 31, 1)]
+)
+def test_each_float32_tiling_keeps_every_bit_of_its_operands(gpu, batch, channels, side, taps):
+    if gpu.info.capability < (8, 0):
+        pytest.skip("this GPU has no asynchronous copies")
+    x, w = normal(batch, side, side, channels), normal(88, taps, taps, channels)
+    geometry = {**PADDED, "padding": ((taps // 2, 0), (0, taps // 2))}
+    expected = reference.conv(np.moveaxis(x, -1, 1), np.moveaxis(w, -1, 1), **geometry)
+    args = [gpu.tensor(operand).transpose(0, 3, 1, 2) for operand in (x, w)]
+    names = [each.name for each in hal.plan(hal.conv, *args, **geometry).candidates]
+    errors = {}
+    for name in (name for name in names if name.startswith("cuda:tiled_")):
+        with hal.options(entry=name):
+            errors[name] = reference.relative_error(hal.conv(*args, **geometry).numpy(), expected)
+    assert len(errors) > 2
+    assert max(errors.values()) < 1e-5, errors  # TF32 gives thirty times this.
+
+
 def test_any_convolution_runs_without_workspace(gpu):
     x, w = normal(2, 6, 9, 22)[..., ::2], normal(4, 3, 3, 2)
     geometry = {"stride": (2, 1), "padding": ((0, 3), (2, 1)), "dilation": (1, 2), "groups": 2}

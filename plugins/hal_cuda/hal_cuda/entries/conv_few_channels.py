@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from hal_core.contract import ConvProblem, Entry, Packing, ceil_div, pad_up
-from hal_cuda.entries.conv_tiled import suits_tensor_cores
+from hal_cuda.entries.conv_tiled import suits_fragments
 from hal_cuda.entries.elementwise import flipped
 from hal_cuda.entries.geometry import window_settings
 from hal_cuda.entries.kernel import Kernel, divisors
@@ -28,7 +28,9 @@ _STEP_BYTES = 1024  # the weights of four taps for a group of 32 filters
 def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
     """Offer the heights of tile whose patch of x fits in shared memory."""
     taps = math.prod(problem.w.shape[2:])
-    if problem.x.shape[1] > 4 or taps > _MOST_TAPS or not suits_tensor_cores(context, problem):
+    if problem.x.shape[1] > 4 or taps > _MOST_TAPS or problem.x.dtype.itemsize != 2:
+        return
+    if not suits_fragments(context, problem):
         return
     heights = [rows for rows in (2, 1) if _patch_pixels(problem, rows) <= _MOST_PATCH_PIXELS]
     kernels = {rows: few_channels_kernel(problem, rows) for rows in heights}

@@ -1,15 +1,17 @@
-// Half-precision convolution of dense channels-last images, as a matrix product on tensor cores.
+// Convolution of dense channels-last images, as a matrix product: on tensor cores in half
+// precision, and by plain multiply-adds in float32, whose sums lie in the same lanes.
 //
 // Its rows are output pixels, its columns filters, and its depth runs over taps and channels. A
-// block makes ROWS x COLUMNS of it, 64 of the depth at a time, through a ring of STAGES buffers
-// that asynchronous copies fill. Where that gives too few blocks, SPLIT blocks of one cluster share
-// the depth, and add up their sums in a fixed order through each other's shared memory.
+// block makes ROWS x COLUMNS of it, one slice of the depth at a time, through a ring of STAGES
+// buffers that asynchronous copies fill. Where that gives too few blocks, SPLIT blocks of one
+// cluster share the depth, and add up their sums in a fixed order through each other's shared
+// memory.
 
 #include "fragments.cuh"
 
 struct Sizes {
   int64 pixels, filters, depth;
-  int64 slices;  // of 64, for each block
+  int64 slices;  // for each block
   int64 ring_bytes;
   Divisor column_tiles, y_width, y_height, channels, taps_w;
   int64 x_height, x_width, stride_h, stride_w, dilation_h, dilation_w, top, left;
@@ -19,6 +21,7 @@ constexpr int WARPS = THREADS / 32, WARPS_DOWN = WARPS / WARPS_ACROSS;
 constexpr int BANDS = ROWS / (16 * WARPS_DOWN);  // of 16 rows, for each warp
 constexpr int TILES = COLUMNS / (8 * WARPS_ACROSS), GROUPS = TILES / 4;
 constexpr int PIECES = BANDS * 2 * GROUPS;  // of 8 channels, for each lane
+constexpr int CHUNK = 16 / sizeof(T), SLICE = 8 * CHUNK;
 constexpr int STAGE_BYTES = (ROWS + COLUMNS) * 128;
 
 // A buffer's rows are 128 bytes. Their chunks are swizzled so that no column has a bank conflict.
@@ -54,7 +57,7 @@ struct Loader {
   __device__ void load(unsigned stage, Index slice, const T* x, const T* w, const Sizes& sizes) {
     const int chunk = threadIdx.x % 8;
     if (chunk >= 2 * STEPS) return;
-    const Index depth = slice * 64 + chunk * 8, channels = sizes.channels.value;
+    const Index depth = slice * SLICE + chunk * CHUNK, channels = sizes.channels.value;
     const bool deep = depth >= (Index)sizes.depth;
     Index tap = depth;
     const Index channel = POINTWISE ? depth : sizes.channels.split(tap);
@@ -81,8 +84,37 @@ struct Loader {
   }
 };
 
+// Adds one buffer's product to the sums, without rounding the operands.
+__device__ inline void multiply_floats(float (&sums)[BANDS][TILES][4], const char* stage) {
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int a_row = warp % WARPS_DOWN * 16 + lane / 4;
+  const int b_row = ROWS + warp / WARPS_DOWN * TILES * 8 + lane % 4 * 2;
+  // Unrolled whole, a large tile's loop would outgrow the instruction cache.
+  constexpr int UNROLL = BANDS * TILES > 8 ? 2 : 8;
+#pragma unroll UNROLL
+  for (int chunk = 0; chunk < 2 * STEPS; chunk++) {
+    auto four = [&](int row, int further) {
+      return reinterpret_cast<const float*>(stage + further * 128 + chunk_offset(row, chunk));
+    };
+    Packed<float, 4> a[BANDS * 2], b;
+#pragma unroll
+    for (int i = 0; i < BANDS * 2; i++) a[i].load(four(a_row, i / 2 * WARPS_DOWN * 16 + i % 2 * 8));
+#pragma unroll
+    for (int j = 0; j < TILES * 2; j++) {
+      b.load(four(b_row + j % 2, j / 2 * 8));
+#pragma unroll
+      for (int k = 0; k < 4; k++) {
+#pragma unroll
+        for (int i = 0; i < BANDS * 2; i++) {
+          sums[i / 2][j / 2][i % 2 * 2 + j % 2] += a[i].item[k] * b.item[k];
+        }
+      }
+    }
+  }
+}
+
 // Adds one buffer's product to the sums. With WARP_GROUPS it is only started.
-__device__ inline void multiply(float (&sums)[BANDS][TILES][4], unsigned stage) {
+__device__ inline void multiply_halves(float (&sums)[BANDS][TILES][4], unsigned stage) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 #if WARP_GROUPS
   begin_products();
@@ -125,7 +157,7 @@ __device__ inline void prefetch_weights(const T* w, Index first_filter, Index fi
   const Index filter = first_filter + (int)threadIdx.x % COLUMNS;
   if (filter >= (Index)sizes.filters) return;
   for (int slice = threadIdx.x / COLUMNS; slice < slices; slice += THREADS / COLUMNS) {
-    prefetch_to_l2(w + filter * (Index)sizes.depth + (first_slice + slice) * 64);
+    prefetch_to_l2(w + filter * (Index)sizes.depth + (first_slice + slice) * SLICE);
   }
 }
 
@@ -135,7 +167,7 @@ conv_tiled(const T* x, const T* w, const BIAS* bias, const T* residual, T* y, Si
   Index row_tile = blockIdx.x / SPLIT;
   const Index first_filter = sizes.column_tiles.split(row_tile) * COLUMNS;
   const Index first_slice = rank * (Index)sizes.slices;
-  const int slices = min((Index)sizes.slices, ((Index)sizes.depth + 63) / 64 - first_slice);
+  const int slices = min((Index)sizes.slices, ((Index)sizes.depth + SLICE - 1) / SLICE - first_slice);
   const unsigned ring = shared_address(dynamic_shared());
   Loader loader(row_tile * ROWS, first_filter, sizes);
 #if SPLIT > 1
@@ -179,13 +211,14 @@ conv_tiled(const T* x, const T* w, const BIAS* bias, const T* residual, T* y, Si
     await_copies<STAGES - 2>();
     if constexpr (WARP_GROUPS) publish_to_products();
     __syncthreads();
-    if constexpr (WARP_GROUPS) multiply(sums, ring + stage * STAGE_BYTES);
+    if constexpr (WARP_GROUPS) multiply_halves(sums, ring + stage * STAGE_BYTES);
     if (const int ahead = slice + STAGES - 1; ahead < slices) {
       loader.load(ring + free_stage * STAGE_BYTES, first_slice + ahead, x, w, sizes);
     }
     commit_copies();
     if constexpr (WARP_GROUPS) await_products<0>();
-    else multiply(sums, ring + stage * STAGE_BYTES);
+    else if constexpr (is_half<T>) multiply_halves(sums, ring + stage * STAGE_BYTES);
+    else multiply_floats(sums, dynamic_shared() + stage * STAGE_BYTES);
     free_stage = stage;
     stage = stage + 1 == STAGES ? 0 : stage + 1;
   }
