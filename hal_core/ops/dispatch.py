@@ -93,7 +93,8 @@ class Operator:
             pass
         else:
             if plan._step is not None and stream is not PLAN_ONLY and not plan.workspace_bytes:
-                return compute(plan._step, plan._output, (x, None), out, stream, self.check_out)
+                check_out = None if out is None else self.check_out
+                return compute(plan._step, plan._output, (x, None), out, stream, check_out)
         return self.run((x, None), (parameter,), out, stream)
 
     def import_operands(

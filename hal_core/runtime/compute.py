@@ -58,12 +58,24 @@ def compute(
     elif lane is None:
         return _compute_indirectly(step, layout, inputs, out, stream)
     else:
-        block = lane.pool.take_back(layout.block_bytes, lane)
-        is_free = block is not None
-        if block is None:
-            out = new_tensor(layout, lane)
-            target = out._record
+        # In a loop, the block that was dropped last fits. It still counts as in use.
+        returned = lane.pool.returned
+        try:
+            block = returned.pop()
+        except IndexError:
+            is_free = False
         else:
+            writer = block.writer
+            only_written_here = not block.readers and writer is not None and writer.lane is lane
+            is_free = (
+                block.size == layout.block_bytes
+                and not (block.shared or block.overlaps)
+                and (only_written_here or block.is_ready_for(lane))
+            )
+            if not is_free:
+                returned.append(block)
+        if is_free:
+            block.forgiven = writer
             owner = Allocation()
             owner.block = target = block
             owner.__del__ = block.give_back
@@ -74,53 +86,81 @@ def compute(
             out._owner = owner
             out._whole = True
             out._readonly = False
+        else:
+            out = new_tensor(layout, lane)
+            target = out._record
     buffers.append(out._buffer)
 
     if not lane.count % POLL_EVERY:
         lane.catch_up()
-    operation = None
-    with lane.lock:
-        if lane.is_usable:
-            workspace = lane.workspace_for(step.workspace_bytes) if step.workspace_bytes else None
-            try:
-                with ORDER:
-                    causes: tuple[Operation, ...] = ()
+    operation = workspace = None
+    # `with` would take twice as long. Each lock is taken inside its `try`, since Ctrl-C can come
+    # right after a call; if it comes during the wait, there is nothing to release.
+    try:
+        lane.lock.acquire()
+        if step.workspace_bytes and lane.is_usable:
+            workspace = lane.workspace_for(step.workspace_bytes)
+        try:
+            ORDER.acquire()
+            causes: tuple[Operation, ...] = ()
+            for record in reads:
+                writer = record.writer
+                if writer is None:
+                    pass
+                elif writer.done and writer.failure is None:
+                    record.writer = None
+                elif writer.lane is not lane and not writer.done:
+                    break
+                elif writer is not record.forgiven:
+                    causes += (writer,)
+                if record.overlaps or (lane not in record.readers and record.readers):
+                    break
+            else:
+                is_free = is_free or (not target.overlaps and target.is_ready_for(lane))
+                if is_free and lane.is_usable:
+                    entered = Operation()
+                    entered.lane = lane
+                    entered.number = lane.count = lane.count + 1
+                    entered.label = step.label
+                    entered.keep = (step, buffers, reads, target)
+                    entered.causes = causes
+                    entered.event = entered.failure = None
+                    entered.done = False
+                    operation = entered
+                    lane.pending.append(operation)
                     for record in reads:
-                        writer = record.writer
-                        if writer is None:
-                            pass
-                        elif writer.done and writer.failure is None:
-                            record.writer = None
-                        elif writer.lane is not lane and not writer.done:
-                            break
-                        elif writer is not record.forgiven:
-                            causes += (writer,)
-                        if record.overlaps or (lane not in record.readers and record.readers):
-                            break
-                    else:
-                        if is_free or (not target.overlaps and target.is_ready_for(lane)):
-                            entered = Operation()
-                            entered.lane = lane
-                            entered.number = lane.count = lane.count + 1
-                            entered.label = step.label
-                            entered.keep = (step, buffers, reads, target)
-                            entered.causes = causes
-                            entered.event = entered.failure = None
-                            entered.done = False
-                            operation = entered
-                            lane.pending.append(operation)
-                            for record in reads:
-                                record.readers[lane] = operation
-                            target.writer = operation
-                            if target.readers:
-                                target.readers.clear()
-                if operation is not None:
-                    lane.run(operation, (), step, buffers, workspace)
-                    return out
-            except BaseException as error:
-                if operation is not None:
-                    lane.abort(operation, (), error)
-                raise
+                        record.readers[lane] = operation
+                    target.writer = operation
+                    if target.readers:
+                        target.readers.clear()
+        finally:
+            try:  # noqa: SIM105
+                ORDER.release()
+            except RuntimeError:
+                pass
+        if operation is not None:
+            if lane.synchronous or lane.profiler is not None:
+                lane.run(operation, (), step, buffers, workspace)
+                return out
+            native = lane.native
+            token = lane.opened.context.activate()
+            try:
+                step.run(native, buffers, workspace)
+                operation.event = native.record(False)
+                native.flush()
+            finally:
+                if token is not None:
+                    lane.opened.context.restore(token)
+            return out
+    except BaseException as error:
+        if operation is not None:
+            lane.abort(operation, (), error)
+        raise
+    finally:
+        try:  # noqa: SIM105
+            lane.lock.release()
+        except RuntimeError:
+            pass
     lane.submit(step, buffers, reads, (target,))
     return out
 

@@ -96,7 +96,8 @@ class MemoryPool:
         self._allocate = allocate
         self._free = free
         self._kind = kind
-        self._returned: deque[Block] = deque()
+        self.returned: deque[Block] = deque()
+        """Dropped blocks that are not yet filed. Whoever takes one out has it to itself."""
         self._bins: dict[int, list[Block]] = {}
         self._sizes: list[int] = []
         self._quarantine: list[Block] = []
@@ -104,9 +105,6 @@ class MemoryPool:
 
     def allocate(self, size: int, lane: Lane | None, *, exact: bool = False) -> Allocation:
         """Lend a block for work on `lane`, or an idle one. `exact` forbids a larger or busy one."""
-        block = self.take_back(size, lane)
-        if block is not None:
-            return allocation_of(block)
         with ORDER:
             self.collect()
             blocks = self._bins.get(size)
@@ -127,26 +125,13 @@ class MemoryPool:
         except OutOfMemoryError:
             return self._allocate_under_pressure(size, lane, exact)
 
-    def take_back(self, size: int, lane: Lane | None) -> Block | None:
-        """Return the block that was dropped last, if it suits, as it does in a loop.
-
-        It still counts as in use, and needs an `Allocation`. No lock is needed, since nobody else
-        can reach it.
-        """
-        try:
-            block = self._returned.pop()
-        except IndexError:
-            return None
-        if block.size == size and not block.shared and block.is_ready_for(lane):
-            block.forgiven = block.writer
-            return block
-        self._returned.append(block)
-        return None
-
     def collect(self) -> None:
         """File the blocks that have come back. Hold ORDER."""
-        while self._returned:
-            block = self._returned.popleft()
+        while self.returned:
+            try:
+                block = self.returned.popleft()
+            except IndexError:
+                return  # `compute` takes blocks without the lock.
             self.in_use -= block.size
             if block.exported:
                 self._quarantine.append(block)
@@ -232,7 +217,7 @@ class MemoryPool:
     def _grow(self, size: int) -> Allocation:
         with self._opened.active():
             needs_quarantine = not self._opened.context.host_accessible
-            block = Block(self._allocate(size), size, needs_quarantine, self._returned)
+            block = Block(self._allocate(size), size, needs_quarantine, self.returned)
         with ORDER:
             self.reserved += size
             self.peak_reserved = max(self.peak_reserved, self.reserved)

@@ -71,3 +71,32 @@ def test_a_plan_does_not_serve_an_equal_argument_of_a_wrong_type(sim, operation,
     operation(x, 1)
     with pytest.raises(hal.ArgumentError, match="must be an integer"):
         operation(x, equal_to_1)
+
+
+@pytest.mark.parametrize("lock", ["ORDER", "stream._lane.lock"])
+def test_ctrl_c_while_a_call_waits_for_a_lock_leaves_it_with_its_holder(python, lock):
+    program = f"""
+        import signal, threading
+        from hal_core.runtime.ordering import ORDER
+        dev = hal.device("cpu")
+        stream, x = dev.stream(), dev.zeros(4)
+        hal.add(x, 1, out=x, stream=stream)
+        held, interrupted = threading.Event(), threading.Event()
+        def hold():
+            with {lock}:
+                held.set()
+                interrupted.wait()
+        threading.Thread(target=hold).start()
+        held.wait()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        try:
+            hal.add(x, 1, out=x, stream=stream)
+        except KeyboardInterrupt:
+            print("interrupted")
+        finally:
+            interrupted.set()
+        print(hal.add(x, 1, stream=stream).numpy()[0])
+    """
+    ended = python(program)
+    assert (ended.stdout, ended.stderr) == ("interrupted\n2.0\n", "")
