@@ -70,8 +70,8 @@ class Operator:
     ) -> Tensor:
         """Run a call, planning it first if it is new."""
         try:
-            plan = self.plans[_key(inputs, parameters, out)]
-        except (AttributeError, KeyError, TypeError):
+            plan = self.plans.get(_key(inputs, parameters, out))
+        except (AttributeError, TypeError):
             plan = None
         if plan is None:
             inputs, out = self.import_operands(inputs, out, stream)
@@ -88,13 +88,14 @@ class Operator:
         """Do `run((x, None), (parameter,), out, stream)`, in less time."""
         try:
             written = None if out is None else out._layout
-            plan = self.plans[SETTING.get(), written, x._layout, None, parameter, type(parameter)]
-        except (AttributeError, KeyError, TypeError):
-            pass
-        else:
-            if plan._step is not None and stream is not PLAN_ONLY and not plan.workspace_bytes:
-                check_out = None if out is None else self.check_out
-                return compute(plan._step, plan._output, (x, None), out, stream, check_out)
+            plan = self.plans.get(
+                (SETTING.get(), written, x._layout, None, parameter, type(parameter))
+            )
+        except (AttributeError, TypeError):
+            plan = None
+        if plan is not None and plan._step and stream is not PLAN_ONLY and not plan.workspace_bytes:
+            check_out = None if out is None else self.check_out
+            return compute(plan._step, plan._output, (x, None), out, stream, check_out)
         return self.run((x, None), (parameter,), out, stream)
 
     def import_operands(

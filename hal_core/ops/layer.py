@@ -81,8 +81,8 @@ class Conv:
     ) -> Tensor:
         """Return `activation(conv(x, w) + bias + residual)`."""
         try:
-            ready = self._plans[_key(x, residual, out)]
-        except (AttributeError, KeyError, TypeError):
+            ready = self._plans.get(_key(x, residual, out))
+        except (AttributeError, TypeError):
             ready = None
         if ready is None:
             inputs, out = _LAYER.import_operands((x, self._w, self._bias, residual), out, stream)

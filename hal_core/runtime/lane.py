@@ -68,8 +68,6 @@ class Lane:
         self.workspace: Allocation | None = None
         self.unreported: list[tuple[int, Failure]] = []
         self._create = create
-        self.is_usable = opened.fault is None
-        """False once the device is lost, or the native stream is closed or a parent process's."""
         self._identity = next(_identities)
         self.count = 0
         """The number of its newest operation."""
@@ -77,6 +75,8 @@ class Lane:
         """For other lanes, the number of the last operation that this one has waited for."""
         with ORDER:
             opened.lanes.add(self)
+            self.is_usable = opened.fault is None
+            """False once the device is lost, or the native stream is closed or a parent's."""
 
     def submit(
         self,
@@ -210,7 +210,8 @@ class Lane:
         if self not in self.opened.lanes:
             raise BackendError("The stream was closed by another thread during this call.")
         self.native = self._create()
-        self.is_usable = self.opened.fault is None
+        with ORDER:
+            self.is_usable = self.opened.fault is None
         if self.profiler is not None:
             self.profiler.restart()
 

@@ -214,7 +214,7 @@ def _overlapping_writers(record: Record, *, forgiven: bool = True) -> list[Opera
 def retire(reached: Operation) -> None:
     """Mark an operation as done, with all before it on its lane and all that those follow."""
     # Dropped after the lock is, since that may run any library's finalisers.
-    released = []
+    released: list[object] = []
     with ORDER:
         targets = [reached]
         while targets:
@@ -230,7 +230,7 @@ def retire(reached: Operation) -> None:
                     if unretired is not None:
                         targets.append(unretired)
                         break
-                released.append(operation.keep)
+                released += operation.keep, event
                 operation.keep = operation.event = None
                 # Ctrl-C is noticed after a call, so this order leaves the two in step.
                 operation.done = True

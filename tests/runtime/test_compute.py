@@ -8,7 +8,7 @@ import pytest
 
 import hal_core as hal
 from hal_core.runtime.lane import Lane
-from hal_core.runtime.ordering import Operation
+from hal_core.runtime.ordering import ORDER, Operation
 
 
 @pytest.fixture
@@ -62,6 +62,16 @@ def test_a_block_that_goes_back_to_the_driver_needs_no_collector(sim):
         assert record() is None
     finally:
         gc.enable()
+
+
+def test_a_plugins_events_are_dropped_outside_the_ordering_lock(hal_sim, sim):
+    stream, x, locked = sim.stream(), sim.zeros(4), []
+    with hal_sim.stall(stream):
+        for _ in range(5):
+            writer = hal.add(x, 1, stream=stream)._record.writer
+            weakref.finalize(writer.event, lambda: locked.append(ORDER._is_owned()))
+    stream.synchronize()
+    assert locked and not any(locked)
 
 
 @pytest.mark.parametrize("operation", [hal.softmax, hal.log_softmax])

@@ -3,6 +3,7 @@ import pytest
 
 import hal_core as hal
 from hal_core.contract import Entry, Packing
+from hal_core.runtime import lane
 
 
 @pytest.fixture
@@ -106,6 +107,18 @@ def test_a_lost_device_raises_from_then_on_and_spares_the_others(hal_sim, sim, x
             use()
     stream.close()
     assert hal_sim.devices[1].zeros(2).numpy().tolist() == [0, 0]
+
+
+def test_a_stream_made_while_its_device_is_lost_takes_no_work(sim, x, monkeypatch):
+    def identities():
+        sim._open().lose(hal.DeviceLostError("Another thread saw it go."))
+        yield -1
+
+    hal.add(x, 1, out=x)
+    monkeypatch.setattr(lane, "_identities", identities())
+    stream = sim.stream()
+    with pytest.raises(hal.DeviceLostError):
+        hal.add(x, 1, out=x, stream=stream)
 
 
 def test_a_failure_is_not_carried_silently_into_an_array():
