@@ -100,6 +100,26 @@ def test_ctrl_c_at_a_terminal_reaches_the_command_once(launch):
     os.close(terminal)
 
 
+def test_no_vendors_thread_can_take_the_terminals_signals(hal_sim, python):
+    """It would hide who sent one, and the command would get a Ctrl-C twice."""
+    program = """
+        import signal, threading
+        from hal_core.cli.main import main
+        from hal_core.discovery.plugin import Plugin
+
+        masks, enumerate_devices = [], Plugin._enumerate
+        def with_a_thread(plugin):
+            note = lambda: masks.append(signal.pthread_sigmask(signal.SIG_BLOCK, ()))
+            thread = threading.Thread(target=note)
+            thread.start(), thread.join()
+            return enumerate_devices(plugin)
+        Plugin._enumerate = with_a_thread
+        assert main(["run", "--", "grep", "SigBlk", "/proc/self/status"]) == 0
+        print({(signal.SIGINT in mask, signal.SIGQUIT in mask) for mask in masks})
+    """
+    assert python(program).stdout.split() == ["SigBlk:", "0" * 16, "{(True,", "True)}"]
+
+
 def test_a_launcher_that_was_suspended_invents_no_signal(launch):
     process = launch("--", *PYTHON, REPORT_SIGNALS)
     assert process.stdout.readline() == "ready\n"
