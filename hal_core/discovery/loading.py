@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
 import inspect
+import re
+from typing import TYPE_CHECKING
 
 import pluggy
 
@@ -11,9 +12,23 @@ from hal_core.contract import CONTRACT_VERSION, PluginError, PluginInfo, hookspe
 from hal_core.contract.plugin import ENTRY_POINT_GROUP
 from hal_core.discovery.plugin import Plugin
 
+if TYPE_CHECKING:
+    from importlib_metadata import EntryPoint
+
 HOOK_NAMES = tuple(name for name in vars(hookspecs) if name.startswith("hal_"))
 _BACKEND_HOOKS = ("hal_enumerate_devices", "hal_open_device", "hal_create_stream")
 RESERVED_NAMES = ("auto", "core", "host")
+
+
+def package_of(point: EntryPoint) -> tuple[str | None, str | None]:
+    """Return the name and version of the distribution that has this entry point."""
+    if point.dist is None:
+        return None, None
+    # The library's parser takes longer to import than the plugins do.
+    text = point.dist.read_text("METADATA") or point.dist.read_text("PKG-INFO") or ""
+    headers = text.partition("\n\n")[0]
+    fields = dict(re.findall(r"^(Name|Version): *(\S+)", headers, re.MULTILINE))
+    return fields.get("Name") or point.dist.name, fields.get("Version") or point.dist.version
 
 
 def check_plugin(target: object, package: str | None, version: str | None) -> Plugin | None:
@@ -71,6 +86,8 @@ def _check_hook_names(manager: pluggy.PluginManager, target: object) -> None:
             raise PluginError(f"{name} is not marked with @hookimpl")
         hook = marking.get("specname") or name
         if hook not in HOOK_NAMES and not marking.get("optionalhook"):
+            import difflib
+
             (nearest,) = difflib.get_close_matches(hook, HOOK_NAMES, n=1, cutoff=0)
             raise PluginError(f"{hook} is no hook; did you mean {nearest}?")
 

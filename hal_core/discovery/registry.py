@@ -21,7 +21,7 @@ from hal_core.contract import (
     Problem,
 )
 from hal_core.contract.plugin import ENTRY_POINT_GROUP
-from hal_core.discovery.loading import check_plugin
+from hal_core.discovery.loading import check_plugin, package_of
 from hal_core.discovery.plugin import Backend, Plugin
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ class Registry:
         return sorted(found, key=lambda entry: -entry.rank)
 
     def _load(self, point: EntryPoint, disabled: list[str], seen: list[object]) -> Plugin | None:
-        package, version = (point.dist.name, point.dist.version) if point.dist else (None, None)
+        package, version = package_of(point)
         name = point.name.lower()
         if name not in disabled:
             try:

@@ -40,7 +40,8 @@ def fail_to_import():
 @pytest.fixture
 def ailing_plugins():
     def point(name, load):
-        dist = types.SimpleNamespace(name=f"hal-{name}", version="2.0")
+        metadata = f"Name: hal-{name}\nVersion: 2.0\n\nVersion: 1 is what its README mentions."
+        dist = types.SimpleNamespace(read_text={"METADATA": metadata}.get)
         return types.SimpleNamespace(name=name, value=name, dist=dist, load=load)
 
     before = replace_registry(Registry([point("acme", Acme), point("other", fail_to_import)]))
