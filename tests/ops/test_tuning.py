@@ -82,7 +82,9 @@ def test_a_default_that_met_a_busy_moment_is_not_displaced(
         rival = entry(problem, "rival", rank=1, seconds=0.02, runs=runs)
         return [replace(rival, name="usual", rank=9, build=lambda: run), rival]
 
-    add_plugin("p", hal_conv_entries=entries)
+    add_plugin(
+        "p", hal_conv_entries=lambda problem: entries(problem) if problem.x.ndim == 3 else []
+    )
     with hal.options(tune=True):
         assert hal.plan(hal.conv, *operands).entry == "p:usual"
     assert runs

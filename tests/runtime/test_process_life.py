@@ -1,5 +1,8 @@
 """Fork, Ctrl-C and exit, each in a process of its own."""
 
+import contextlib
+import threading
+
 BACKLOG = """
 import os, signal, threading, time
 dev = hal.device({name!r})
@@ -87,6 +90,21 @@ def test_interrupts_at_any_moment_leave_the_ordering_sound(dev, python):
         print(interrupts > 0, (work() == 10).all())
     """
     assert python(program).stdout == "True True\n"
+
+
+def test_ctrl_c_cannot_stop_a_simulated_streams_thread_from_starting(hal_sim, sim, monkeypatch):
+    start = threading.Thread.start
+
+    def interrupted_where_signals_arrive(thread):
+        if threading.get_ident() == threading.main_thread().ident:
+            raise KeyboardInterrupt
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted_where_signals_arrive)
+    stream = sim.stream()
+    with contextlib.suppress(KeyboardInterrupt):
+        sim.zeros(4, stream=stream)
+    stream.synchronize(timeout=30)
 
 
 FORK = """

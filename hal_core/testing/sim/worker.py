@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import itertools
 import queue
 import threading
@@ -117,7 +118,8 @@ class Worker:
             if self._thread is None:
                 name = f"hal-sim-{self.handle:#x}"
                 self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
-                self._thread.start()
+                # From another thread, since a Ctrl-C in `start` may leave it half done.
+                _thread.start_new_thread(self._thread.start, ())
 
     def _serve(self) -> None:
         while True:
