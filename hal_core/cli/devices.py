@@ -6,6 +6,7 @@ import argparse
 from dataclasses import asdict
 from typing import Any
 
+from hal_core.cli.enumeration import start_backends
 from hal_core.cli.leases import describe_holder
 from hal_core.cli.output import add_json_option, inert, note, print_json, print_table
 from hal_core.contract import DeviceInfo, DeviceUsage, HalError, Validity
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    start_backends(args.backend)
     holders = _holders()
     found = [
         (info, registry().owner(info).usage(info), holders.get(device_key(info)))

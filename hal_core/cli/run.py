@@ -13,16 +13,15 @@ import sys
 import threading
 from collections.abc import Iterator
 
+from hal_core.cli.enumeration import TYPED_SIGNALS, start_backends
 from hal_core.cli.output import note
 from hal_core.contract import ArgumentError, DeviceBusyError, DeviceNotFoundError
 from hal_core.contract.sizes import parse_size
-from hal_core.discovery.registry import registry
 from hal_core.selection.leasing import Lease, fall_back, take
 from hal_core.selection.ranking import PREFERENCES
 from hal_core.selection.request import Request, check_request
 
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
-_TYPED = [getattr(signal, name) for name in ("SIGINT", "SIGQUIT") if hasattr(signal, name)]
 _POLL_SECONDS = 0.25
 
 
@@ -43,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
-    _start_backends()
+    start_backends(args.backend)
     request = check_request(
         args.count,
         backend=args.backend,
@@ -57,25 +56,6 @@ def run(args: argparse.Namespace) -> int:
     with _lease(request, args.cpu_fallback) as lease:
         status = _supervise(lease, command)
     return status if status >= 0 else 128 - status
-
-
-def _start_backends() -> None:
-    """List the devices with the terminal's signals blocked, as vendors' threads then inherit.
-
-    Such a thread could otherwise take one, and we would not learn that the command got it too.
-    """
-    if not hasattr(signal, "sigwaitinfo"):
-        return
-
-    def enumerate_devices() -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, _TYPED)
-        with contextlib.suppress(Exception):  # The lease meets it again, and reports it.
-            registry().devices()
-
-    # In a thread, so that Ctrl-C still ends the wait for a driver that hangs.
-    thread = threading.Thread(target=enumerate_devices, daemon=True)
-    thread.start()
-    thread.join()
 
 
 def _seconds(text: str) -> float:
@@ -182,7 +162,7 @@ def _wait_for_signal(child: subprocess.Popen[bytes], numbers: list[int]) -> list
         return []
     # The terminal sends its keys to the whole group, and many programs take a second Ctrl-C as
     # an order to skip their clean-up. A positive code means that the kernel is the sender.
-    typed = received.si_signo in _TYPED and received.si_code > 0
+    typed = received.si_signo in TYPED_SIGNALS and received.si_code > 0
     return [] if typed and os.getpgid(child.pid) == os.getpgrp() else [received.si_signo]
 
 

@@ -44,9 +44,9 @@ def hal_plugin() -> PluginInfo | None:
 def hal_enumerate_devices() -> Sequence[DeviceInfo]:
     """List the visible devices without creating a context, so that the process may still fork.
 
-    Called when devices are first asked for, and again if a visibility variable changes before
-    one is opened. Raise BackendUnavailableError if the driver is missing. A plugin with this hook
-    is a backend, and must have `hal_open_device` and `hal_create_stream` too.
+    Called in any thread when devices are first asked for, and again if a visibility variable
+    changes before one is opened. Raise BackendUnavailableError if the driver is missing. A plugin
+    with this hook is a backend, and must have `hal_open_device` and `hal_create_stream` too.
     """
 
 
