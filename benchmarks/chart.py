@@ -8,7 +8,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-ROW = re.compile(r"^\| ([^|]+) \| [^|]+ \| [^|]+ \| [^|]+ \| ([\d.]+)x \| ([\d.]+)x \|", re.M)
+ROW = re.compile(r"^\| ([^|]+) \| [^|]+ \| [^|]+ \| [^|]+ \| ([\d.]+)x \| (?:([\d.]+)x )?\|", re.M)
 SECTIONS = ("GPU", "CPU")
 
 
@@ -25,8 +25,8 @@ def main() -> None:
     )
     for name, rows, panel in zip(SECTIONS, tables, panels, strict=True):
         labels = [label.replace("`", "") for label, _, _ in rows]
-        speeds, targets = ([float(row[column]) for row in rows] for column in (1, 2))
-        colours = ["#2a6f97" if s >= t else "#c8553d" for s, t in zip(speeds, targets, strict=True)]
+        speeds, targets = ([float(row[column] or "nan") for row in rows] for column in (1, 2))
+        colours = ["#c8553d" if s < t else "#2a6f97" for s, t in zip(speeds, targets, strict=True)]
         panel.barh(labels, speeds, color=colours)
         panel.scatter(targets, labels, marker="|", s=120, color="black", zorder=3)
         for label, speed, target in zip(labels, speeds, targets, strict=True):
