@@ -61,6 +61,13 @@ class Correlation(NamedTuple):
         return x, y, residual
 
     @property
+    def width_padding(self) -> tuple[int, int]:
+        """How far the windows reach before and after a row; 0 where they stay inside."""
+        across = self.slides[2]
+        last = (across.outputs - 1) * across.stride + (across.taps - 1) * across.dilation
+        return max(across.before, 0), max(last - across.before + 1 - across.inputs, 0)
+
+    @property
     def pixels(self) -> int:
         """The number of outputs in each channel of one image."""
         return math.prod(self.y.shape[3:])

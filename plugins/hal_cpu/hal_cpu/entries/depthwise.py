@@ -64,7 +64,8 @@ def correlate(machine: Machine, work: Correlation) -> list[Step]:
     units = work.y.size // (channels * width) * ceil_div(width, run)
     block = _block_channels(machine, work)
     taps = math.prod(work.w.shape[3:])
-    lines = taps // work.w.shape[5] if _slides(work) else taps
+    can_slide = _can_slide(work)
+    lines = taps // work.w.shape[5] if can_slide else taps
     cycles = ceil_div(block, lanes) * run * (taps / 2 + 2) + lines * _LINE_CYCLES
     blocks = ceil_div(channels, block)
     parts = ceil_div(units, machine.units_per_tile(units * blocks, cycles))
@@ -73,17 +74,14 @@ def correlate(machine: Machine, work: Correlation) -> list[Step]:
     plan = _plan(work, block, units, parts)
     if block == channels and work.x.size * work.x.itemsize > tuning.DEPTHWISE_PREFETCH_BYTES:
         plan = plan._replace(prefetched_rows=min(work.stride[1], work.w.shape[4]))
-    if _slides(work):
+    if can_slide:
         sliding = _sliding(work, lanes, run, plan.prefetched_rows)
-        code, blank = (
-            kernel(machine.form, depthwise_sliding, sliding),
-            sliding.inputs * sliding.x_pixel,
-        )
+        code = kernel(machine.form, depthwise_sliding, sliding)
+        zeros = work.x.zeros(sliding.inputs * sliding.x_pixel)
     else:
         bias_dtype = work.bias.dtype if work.bias else dtype
         code = kernel(machine.form, depthwise, dtype, bias_dtype, work.activation, lanes, run)
-        blank = channels
-    zeros = work.x.zeros(blank)
+        zeros = work.x.zeros(channels)
     plan = plan._replace(zeros=zeros.buffer_info()[0])
     operands = (work.x, work.w, work.bias, work.residual, work.y)
     places = [operand.place if operand else NOWHERE for operand in operands]
@@ -124,7 +122,7 @@ def _block_channels(machine: Machine, work: Correlation) -> int:
     return min(pad_up(ceil_div(channels, blocks), _CHANNEL_BLOCK), channels)
 
 
-def _slides(work: Correlation) -> bool:
+def _can_slide(work: Correlation) -> bool:
     """Say whether the sliding kernel takes it. Its line of zeros has the pixels' gaps too."""
     return (
         1 < work.w.shape[5] <= _MOST_TAPS_IN_REGISTERS
@@ -136,8 +134,6 @@ def _slides(work: Correlation) -> bool:
 
 
 def _sliding(work: Correlation, lanes: int, run: int, prefetched_lines: int) -> Sliding:
-    taps, stride, before = work.w.shape[5], work.stride[2], work.before[2]
-    after = (work.y.shape[5] - 1) * stride + taps - before - work.x.shape[5]
     return Sliding(
         dtype=work.x.dtype,
         bias_dtype=work.bias.dtype if work.bias else None,
@@ -145,9 +141,9 @@ def _sliding(work: Correlation, lanes: int, run: int, prefetched_lines: int) -> 
         lanes=lanes,
         outputs=run,
         lines=math.prod(work.w.shape[3:5]),
-        taps=taps,
-        stride=stride,
-        padding=(max(before, 0), max(after, 0)),
+        taps=work.w.shape[5],
+        stride=work.stride[2],
+        padding=work.width_padding,
         x_pixel=work.x.strides[5],
         y_pixel=work.y.strides[5],
         residual_pixel=work.residual.strides[5] if work.residual else None,

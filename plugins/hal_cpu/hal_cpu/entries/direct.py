@@ -8,7 +8,7 @@ from hal_core.contract import Run, ceil_div, pad_up
 from hal_cpu import tuning
 from hal_cpu.entries.correlation import SPATIAL, Correlation
 from hal_cpu.entries.machine import Machine
-from hal_cpu.entries.matrices import merged
+from hal_cpu.entries.matrices import matrix
 from hal_cpu.entries.registers import register_tile
 from hal_cpu.jit.cache import kernel
 from hal_cpu.kernels.direct import (
@@ -21,7 +21,6 @@ from hal_cpu.kernels.direct import (
     prefetches_per_round,
 )
 from hal_cpu.kernels.numbers import working_element
-from hal_cpu.kernels.views import Axis
 from hal_cpu.programs import BUFFERS, NOWHERE, Program, kernel_step
 
 
@@ -42,8 +41,7 @@ class DirectPlan:
         """Say whether the kernel can take it."""
         work = self._work
         x, y, bias = work.x, work.y, work.bias
-        reach = (y.shape[5] - 1) * work.stride[2] + work.w.shape[5] - work.before[2]
-        padded = work.before[2] > 0 or reach > x.shape[5]
+        padded = any(work.width_padding)
         return (
             work.groups == 1
             and x.dtype == working_element(x.dtype).name
@@ -112,9 +110,7 @@ def _with_longest_rows(work: Correlation) -> Correlation:
     pointwise = math.prod(work.w.shape[3:]) == 1 and work.x.shape[3:] == work.y.shape[3:]
     if not pointwise or any(work.before) or max(work.stride) > 1:
         return work
-    pixels = [
-        merged(Axis(i.shape[axis], i.strides[axis]) for axis in (0, *SPATIAL)) for i in images
-    ]
+    pixels = [matrix(image, None, (0, *SPATIAL), ()).rows for image in images]
     if any(len(axes) != 1 for axes in pixels):
         return work
     x, y, *residual = (

@@ -10,7 +10,16 @@ from hal_cpu.jit.values import I64, WORD, Pointer, Value, element
 from hal_cpu.kernels.functions import activate
 from hal_cpu.kernels.gemm import share
 from hal_cpu.kernels.numbers import read, working_element, write
-from hal_cpu.kernels.windows import SLIDES, RowPart, Slide, Strides, each_row_part, steps_within
+from hal_cpu.kernels.windows import (
+    SLIDES,
+    RowPart,
+    Slide,
+    Strides,
+    each_row_part,
+    place_of_tap,
+    prefetch_share,
+    steps_within,
+)
 
 TABLE_WORDS = 4096
 
@@ -101,12 +110,6 @@ def depthwise(
                     write(code, place, activate(total.value, activation))
 
 
-def prefetch_share(start: Pointer, channel: Value, lanes: int, pixels: int) -> None:
-    """Prefetch part of some dense pixels, so that the loop over channels covers them in order."""
-    for offset in range(0, lanes * pixels, 64 // start.element.size):
-        (start + channel * pixels + offset).prefetch()
-
-
 def _list_taps(
     code: Code,
     plan: Depthwise,
@@ -127,12 +130,7 @@ def _list_taps(
         code.loop(down.taps) as j,
         code.loop(across.taps) as k,
     ):
-        corner = [
-            output * slide.stride + tap * slide.dilation - slide.before
-            for output, tap, slide in zip(
-                (*row.position, left), (i, j, k), plan.slides, strict=True
-            )
-        ]
+        corner = place_of_tap(plan.slides, (*row.position, left), (i, j, k))
         inside = corner[0].is_index_of(deep.inputs) & corner[1].is_index_of(down.inputs)
         real = (steps + corner[2]).is_index_of(inside.select(across.inputs, 0))
         start = (x + plan.x.offset(row.image, corner)).address
@@ -158,11 +156,7 @@ def depthwise_weight_gradient(module: Module, dtype: str, lanes: int, vectors: i
             code.loop(down.taps) as j,
             code.loop(across.taps) as k,
         ):
-            outputs = (*row.position, code.word(0))
-            corner = [
-                output * slide.stride + tap * slide.dilation - slide.before
-                for output, tap, slide in zip(outputs, (i, j, k), plan.slides, strict=True)
-            ]
+            corner = place_of_tap(plan.slides, (*row.position, code.word(0)), (i, j, k))
             left, right = steps_within(corner[2], across.stride, across.outputs, across.inputs)
             inputs = x + plan.x.offset(row.image, corner)
             gradients = dy + plan.y.offset(row.image, row.position)

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from hal_cpu.jit.builder import Code, Module, Variable
 from hal_cpu.jit.values import WORD, Pointer, Value, element
-from hal_cpu.kernels.depthwise import Depthwise, prefetch_share, tile_range
+from hal_cpu.kernels.depthwise import Depthwise, tile_range
 from hal_cpu.kernels.functions import activate
 from hal_cpu.kernels.numbers import read, working_element, write
-from hal_cpu.kernels.windows import each_row_part, list_input_rows
+from hal_cpu.kernels.windows import each_row_part, list_input_rows, prefetch_share
 
 _MOST_UNROLLED_LINES = 3
 

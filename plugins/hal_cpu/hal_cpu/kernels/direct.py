@@ -17,7 +17,14 @@ from hal_cpu.jit.values import WORD, Pointer, Value, element
 from hal_cpu.kernels.functions import activate
 from hal_cpu.kernels.gemm import share
 from hal_cpu.kernels.numbers import lanes_of, read, write
-from hal_cpu.kernels.windows import SLIDES, Slide, Strides, each_row_part, list_input_rows
+from hal_cpu.kernels.windows import (
+    SLIDES,
+    Slide,
+    Strides,
+    each_row_part,
+    list_input_rows,
+    prefetch_share,
+)
 
 UNROLL = 8
 MOST_LINES = 64
@@ -140,9 +147,11 @@ class _Tile:
             None if columns - start >= lanes else code.word(columns - start)
             for start in range(0, columns, lanes)
         ]
-        self._prefetch(column, columns, target + plan.y.spatial[2] * plan.output_ahead)
+        coming = target + plan.y.spatial[2] * plan.output_ahead
+        prefetch_share(coming, column, columns, variant.rows)
         if variant.has_residual:
-            self._prefetch(column, columns, addend + plan.residual.spatial[2] * plan.output_ahead)
+            coming = addend + plan.residual.spatial[2] * plan.output_ahead
+            prefetch_share(coming, column, columns, variant.rows)
         biases = [
             read(code, self.bias + column + index * lanes, lanes, count)
             for index, count in enumerate(counts)
@@ -159,12 +168,6 @@ class _Tile:
                     )
                 place = target + plan.y.spatial[2] * row + offset
                 write(code, place, activate(value, variant.activation), count)
-
-    def _prefetch(self, column: Value, columns: int, strip: Pointer) -> None:
-        """Ask for part of a later strip, so that the panels cover a dense one in order."""
-        per_line = _CACHE_LINE // self.kind.size
-        for line in range(ceil_div(columns * self.variant.rows, per_line)):
-            (strip + column * self.variant.rows + line * per_line).prefetch()
 
     def _add_line(self, start: Pointer, weights: Variable, sums: list[list[Variable]]) -> None:
         code, plan, lanes = self.code, self.plan, self.lanes

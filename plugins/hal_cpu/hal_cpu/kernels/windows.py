@@ -39,6 +39,16 @@ class Strides(NamedTuple):
 SLIDES = (Slide(),) * 3
 
 
+def place_of_tap(
+    slides: Sequence[Slide], outputs: Sequence[Value], taps: Sequence[Value]
+) -> list[Value]:
+    """Return the coordinates of the input that one tap of an output's window meets."""
+    return [
+        output * slide.stride + tap * slide.dilation - slide.before
+        for slide, output, tap in zip(slides, outputs, taps, strict=True)
+    ]
+
+
 def steps_within(start: Value, step: Value, count: Value, size: Value) -> tuple[Value, Value]:
     """Return the range of `i` below `count` for which `0 <= start + i * step < size`."""
     first = ((-start).at_least(0) + step - 1) // step
@@ -75,12 +85,15 @@ def list_input_rows(
     deep, down, _ = slides
     starts = code.stack(WORD, most)
     with code.loop(deep.taps) as i, code.loop(down.taps) as j:
-        corner = [
-            output * slide.stride + tap * slide.dilation - slide.before
-            for output, tap, slide in zip(row.position, (i, j), (deep, down), strict=True)
-        ]
+        corner = place_of_tap((deep, down), row.position, (i, j))
         inside = corner[0].is_index_of(deep.inputs) & corner[1].is_index_of(down.inputs)
         starts[i * down.taps + j] = inside.select(
             (x + strides.offset(row.image, corner)).address, 0
         )
     return starts
+
+
+def prefetch_share(start: Pointer, channel: Value, lanes: int, pixels: int) -> None:
+    """Prefetch part of some dense pixels, so that the loop over channels covers them in order."""
+    for offset in range(0, lanes * pixels, 64 // start.element.size):
+        (start + channel * pixels + offset).prefetch()
