@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import inspect
 import re
 from typing import TYPE_CHECKING
@@ -86,8 +87,6 @@ def _check_hook_names(manager: pluggy.PluginManager, target: object) -> None:
             raise PluginError(f"{name} is not marked with @hookimpl")
         hook = marking.get("specname") or name
         if hook not in HOOK_NAMES and not marking.get("optionalhook"):
-            import difflib
-
             (nearest,) = difflib.get_close_matches(hook, HOOK_NAMES, n=1, cutoff=0)
             raise PluginError(f"{hook} is no hook; did you mean {nearest}?")
 

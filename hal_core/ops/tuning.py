@@ -43,7 +43,7 @@ _ROUNDS = 5
 _ROUND_SECONDS = 300e-6
 _MOST_REPEATS = 16
 _HEAD_START = 0.96  # Of the default choice, so that noise in a near tie does not displace it.
-_REMATCHES = 2  # Between the default choice and one that beats it.
+_REMATCHES = 2
 _HOPELESS = 4  # So many times the best, at the first attempt, is not timed further.
 
 
@@ -66,23 +66,30 @@ def fastest(search: Search) -> Contender | None:
                 with _excluded_on_failure(contender):
                     contender.seconds = trial.time(contender, best)
                     best = min(best, contender.seconds)
-            for _ in range(_REMATCHES):
-                guess = search.first_buildable()
-                leader = next(iter(_by_speed(contenders, guess)), guess)
-                if guess is None or leader is None or leader is guess:
-                    break
-                # A busy machine only adds time, and may have been busy for one of the two alone.
-                for contender in (guess, leader):
-                    with _excluded_on_failure(contender):
-                        again = trial.time(contender, best)
-                        contender.seconds = min(contender.seconds or again, again)
-            for contender in _by_speed(contenders, guess):
+            _rematch(trial, search, contenders, best)
+            for contender in _by_speed(contenders, search.first_buildable()):
                 with _excluded_on_failure(contender):
                     trial.check(contender)
                     return contender
     except OutOfMemoryError:
         pass  # Without room for the trial's data, the default choice stands.
     return None
+
+
+def _rematch(trial: _Trial, search: Search, contenders: list[Contender], best: float) -> None:
+    """Time the default choice and one that beats it again, and keep the least time of each.
+
+    A busy machine only adds time, and may have been busy for one of the two alone.
+    """
+    for _ in range(_REMATCHES):
+        guess = search.first_buildable()
+        ranked = _by_speed(contenders, guess)
+        if guess is None or not ranked or ranked[0] is guess:
+            return
+        for contender in (guess, ranked[0]):
+            with _excluded_on_failure(contender):
+                again = trial.time(contender, best)
+                contender.seconds = min(contender.seconds or again, again)
 
 
 def _by_speed(contenders: list[Contender], guess: Contender | None) -> list[Contender]:
