@@ -23,6 +23,7 @@ from hal_core.contract.problems import (
     ElementwiseProblem,
     MatmulProblem,
     PoolProblem,
+    Problem,
     SoftmaxProblem,
 )
 from hal_core.contract.streams import NativeStream
@@ -105,6 +106,11 @@ def hal_load_kernel(context: DeviceContext, code: object, name: str) -> NativeKe
     Raise ArgumentError for code that is not of that form, does not compile or lacks the name.
     None means that the backend has no user kernels.
     """
+
+
+@hookspec(firstresult=True)
+def hal_entries(context: DeviceContext, problem: Problem) -> Sequence[Entry] | None:
+    """Offer entries that solve this problem exactly as it is stated. Since contract version 2."""
 
 
 @hookspec(firstresult=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-CONTRACT_VERSION = 1
+CONTRACT_VERSION = 2
 """The newest contract that this core speaks. A plugin declares a literal, never this name."""
 
 ENTRY_POINT_GROUP = "hal_core"

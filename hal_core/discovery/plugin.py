@@ -170,6 +170,7 @@ class Plugin:
         if problem.contract_version > self.info.contract_version:
             return []
         offered = self._listed(_ENTRY_HOOKS[type(problem)], Entry, context=context, problem=problem)
+        offered += self._listed("hal_entries", Entry, context=context, problem=problem)
         return [replace(entry, name=f"{self.name}:{entry.name}") for entry in offered]
 
     def _enumerate(self) -> tuple[DeviceInfo, ...]:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from hal_core.contract import ArgumentError, ElementwiseKind, ElementwiseProblem
+from hal_core.contract.toolkit import merge_axes
 from hal_core.ops import checks
 from hal_core.ops.dispatch import Call, Operand, Operator
 from hal_core.ops.task import Task
-from hal_core.runtime.copying import merge_axes
 from hal_core.runtime.dtypes import as_dtype
 from hal_core.runtime.layout import Layout
 from hal_core.runtime.stream import Stream

@@ -19,7 +19,7 @@ from hal_core.contract import (
     dense_strides,
     pad_up,
 )
-from hal_core.runtime.copying import merge_axes
+from hal_core.contract.toolkit import merge_axes
 from hal_core.runtime.dtypes import DType
 from hal_core.runtime.layout import alignment_of, memory_order
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from hal_core.contract import (
@@ -17,6 +16,7 @@ from hal_core.contract import (
     TensorSpec,
     UnsupportedError,
 )
+from hal_core.contract.toolkit import merge_axes
 from hal_core.discovery.registry import registry
 from hal_core.runtime.lane import Step
 from hal_core.runtime.layout import Layout
@@ -25,27 +25,6 @@ if TYPE_CHECKING:
     from hal_core.runtime.device import Device
 
 _steps: BoundedCache[tuple[Layout, Layout], Step | None] = BoundedCache(1024)
-
-
-def merge_axes(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
-    """Sort the axes of operands of one shape by the last one's strides, and merge what can be."""
-    shape = specs[-1].shape
-    axes = [axis for axis, size in enumerate(shape) if size != 1]
-    axes.sort(key=lambda axis: -abs(specs[-1].strides[axis]))
-    sizes: list[int] = []
-    steps: list[list[int]] = []
-    for axis in axes:
-        inner = [spec.strides[axis] for spec in specs]
-        if steps and steps[-1] == [stride * shape[axis] for stride in inner]:
-            sizes[-1] *= shape[axis]
-            steps[-1] = inner
-        else:
-            sizes.append(shape[axis])
-            steps.append(inner)
-    return [
-        replace(spec, shape=tuple(sizes) or (1,), strides=tuple(s[place] for s in steps) or (1,))
-        for place, spec in enumerate(specs)
-    ]
 
 
 def copy_problem(source: TensorSpec, destination: TensorSpec) -> ElementwiseProblem:

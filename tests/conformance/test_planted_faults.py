@@ -257,9 +257,9 @@ def an_input_used_as_scratch(patch):
     meddling(patch, lambda problem, stream, buffers, workspace: stream.fill(buffers[0], 1, 1))
 
 
-@fault("hal_matmul_entries", "matmul.precision", "the entries hook .*KeyError")
+@fault("hal_entries", "matmul.precision", "the entries hook .*KeyError")
 def a_hook_that_raises(patch):
-    patch(plugin, "hal_matmul_entries", hookimpl(lambda: {}["float32"]))
+    patch(plugin, "hal_entries", hookimpl(lambda: {}["float32"]))
 
 
 @fault("hal_elementwise_entries", "elementwise.add.float32", "is nan, not")

@@ -6,21 +6,16 @@ import os
 from collections.abc import Sequence
 
 from hal_core.contract import (
-    ConvProblem,
     DeviceContext,
     DeviceInfo,
     DeviceUsage,
-    ElementwiseProblem,
     Entry,
     LaunchLimits,
-    MatmulProblem,
     NativeKernel,
     NativeStream,
     PluginInfo,
-    PoolProblem,
     PriorityRange,
     Problem,
-    SoftmaxProblem,
     hookimpl,
 )
 from hal_core.testing.sim import devices
@@ -32,7 +27,7 @@ def hal_plugin() -> PluginInfo | None:
         return None
     return PluginInfo(
         name=devices.BACKEND,
-        contract_version=1,
+        contract_version=2,
         rank=1000,  # Whoever asks for a simulation must not be handed a real card.
         visibility_variables=(devices.VISIBILITY_VARIABLE,),
         aliases={"ray": "SIM"},
@@ -86,31 +81,7 @@ def hal_load_kernel(code: object, name: str) -> NativeKernel:
 
 
 @hookimpl
-def hal_conv_entries(context: DeviceContext, problem: ConvProblem) -> list[Entry]:
-    return _entries(context, problem)
-
-
-@hookimpl
-def hal_softmax_entries(context: DeviceContext, problem: SoftmaxProblem) -> list[Entry]:
-    return _entries(context, problem)
-
-
-@hookimpl
-def hal_pool_entries(context: DeviceContext, problem: PoolProblem) -> list[Entry]:
-    return _entries(context, problem)
-
-
-@hookimpl
-def hal_matmul_entries(context: DeviceContext, problem: MatmulProblem) -> list[Entry]:
-    return _entries(context, problem)
-
-
-@hookimpl
-def hal_elementwise_entries(context: DeviceContext, problem: ElementwiseProblem) -> list[Entry]:
-    return _entries(context, problem)
-
-
-def _entries(context: DeviceContext, problem: Problem) -> list[Entry]:
+def hal_entries(context: DeviceContext, problem: Problem) -> list[Entry]:
     if context.info.backend != devices.BACKEND:
         return []
     from hal_core.testing.sim import entries

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 from hal_core.contract import (
-    ConvProblem,
     DeviceContext,
     DeviceInfo,
     DeviceUsage,
-    ElementwiseProblem,
     Entry,
     LaunchConfig,
     LaunchLimits,
     LaunchRequest,
     LibraryInfo,
-    MatmulProblem,
     NativeKernel,
     NativeStream,
     PluginInfo,
-    PoolProblem,
     PriorityRange,
-    SoftmaxProblem,
+    Problem,
     hookimpl,
 )
 from hal_cpu.context import CpuContext
@@ -28,7 +24,7 @@ from hal_cpu.context import CpuContext
 @hookimpl
 def hal_plugin() -> PluginInfo:
     return PluginInfo(
-        name="cpu", contract_version=1, rank=10, dlpack_device_type=1, aliases={"torch": "cpu"}
+        name="cpu", contract_version=2, rank=10, dlpack_device_type=1, aliases={"torch": "cpu"}
     )
 
 
@@ -92,45 +88,9 @@ def hal_load_kernel(context: CpuContext, code: object, name: str) -> NativeKerne
 
 
 @hookimpl
-def hal_conv_entries(context: DeviceContext, problem: ConvProblem) -> list[Entry]:
+def hal_entries(context: DeviceContext, problem: Problem) -> list[Entry]:
     if not isinstance(context, CpuContext):
         return []
-    from hal_cpu.entries import conv
+    from hal_cpu import entries
 
-    return conv.entries(context.machine, problem)
-
-
-@hookimpl
-def hal_softmax_entries(context: DeviceContext, problem: SoftmaxProblem) -> list[Entry]:
-    if not isinstance(context, CpuContext):
-        return []
-    from hal_cpu.entries import softmax
-
-    return softmax.entries(context.machine, problem)
-
-
-@hookimpl
-def hal_pool_entries(context: DeviceContext, problem: PoolProblem) -> list[Entry]:
-    if not isinstance(context, CpuContext):
-        return []
-    from hal_cpu.entries import pooling
-
-    return pooling.entries(context.machine, problem)
-
-
-@hookimpl
-def hal_matmul_entries(context: DeviceContext, problem: MatmulProblem) -> list[Entry]:
-    if not isinstance(context, CpuContext):
-        return []
-    from hal_cpu.entries import matmul
-
-    return matmul.entries(context.machine, problem)
-
-
-@hookimpl
-def hal_elementwise_entries(context: DeviceContext, problem: ElementwiseProblem) -> list[Entry]:
-    if not isinstance(context, CpuContext):
-        return []
-    from hal_cpu.entries import elementwise
-
-    return elementwise.entries(context.machine, problem)
+    return entries.offer(context.machine, problem)

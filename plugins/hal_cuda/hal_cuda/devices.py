@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-import json
 import os
-import sys
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +14,6 @@ from hal_cuda.visibility import visible_cards
 OLDEST_CAPABILITY = (7, 5)
 """What current releases of NVRTC and cuDNN still support."""
 _OLDEST_CUDA = 12000
-_PROBE_SECONDS = 120
 
 
 def enumerate_devices() -> list[DeviceInfo]:
@@ -146,25 +143,16 @@ def _validity(capability: tuple[int, int] | None) -> Validity:
 
 
 def _ask_the_driver() -> list[dict[str, Any]]:
-    import subprocess
+    from hal_core.contract.toolkit import Helper
+    from hal_cuda import probe
 
-    program = os.path.join(os.path.dirname(__file__), "probe.py")
     try:
-        answer = subprocess.run(
-            [sys.executable, "-I", "-S", program],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=_PROBE_SECONDS,
-        )
-        if answer.returncode == 0:
-            return list(json.loads(answer.stdout))
-        cause = (answer.stderr.strip() or f"exit status {answer.returncode}").splitlines()[-1]
-    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
-        cause = str(error)
-    raise BackendUnavailableError(
-        f"the CUDA driver could not be asked for its devices ({cause})",
-        fix="Check that `nvidia-smi` shows every card as healthy, and that the driver's libcuda is "
-        "on the library path.",
-        hardware_present=True,
-    )
+        with Helper(probe.devices) as helper:
+            return list(helper.answer())
+    except OSError as error:
+        raise BackendUnavailableError(
+            f"the CUDA driver could not be asked for its devices ({error})",
+            fix="Check that `nvidia-smi` shows every card as healthy, and that the driver's "
+            "libcuda is on the library path.",
+            hardware_present=True,
+        ) from None

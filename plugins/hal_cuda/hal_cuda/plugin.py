@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
 from hal_core.contract import (
-    ConvProblem,
     DeviceContext,
     DeviceInfo,
     DeviceUsage,
-    ElementwiseProblem,
     Entry,
     LaunchConfig,
     LaunchLimits,
     LaunchRequest,
     LibraryInfo,
-    MatmulProblem,
     NativeKernel,
     NativeStream,
     PluginInfo,
-    PoolProblem,
     PriorityRange,
-    Problem,
-    SoftmaxProblem,
     hookimpl,
 )
 
 if TYPE_CHECKING:
+    from hal_core.contract import Problem
     from hal_cuda.context import CudaContext
 
 _DLPACK_CUDA = 2
@@ -38,7 +32,7 @@ _DLPACK_CUDA = 2
 def hal_plugin() -> PluginInfo:
     return PluginInfo(
         name="cuda",
-        contract_version=1,
+        contract_version=2,
         rank=100,
         visibility_variables=("CUDA_VISIBLE_DEVICES",),
         dlpack_device_type=_DLPACK_CUDA,
@@ -109,32 +103,10 @@ def hal_load_kernel(context: DeviceContext, code: object, name: str) -> NativeKe
 
 
 @hookimpl
-def hal_conv_entries(context: DeviceContext, problem: ConvProblem) -> Sequence[Entry]:
-    return _entries("conv", context, problem)
-
-
-@hookimpl
-def hal_softmax_entries(context: DeviceContext, problem: SoftmaxProblem) -> Sequence[Entry]:
-    return _entries("softmax", context, problem)
-
-
-@hookimpl
-def hal_pool_entries(context: DeviceContext, problem: PoolProblem) -> Sequence[Entry]:
-    return _entries("pool", context, problem)
-
-
-@hookimpl
-def hal_matmul_entries(context: DeviceContext, problem: MatmulProblem) -> Sequence[Entry]:
-    return _entries("matmul", context, problem)
-
-
-@hookimpl
-def hal_elementwise_entries(context: DeviceContext, problem: ElementwiseProblem) -> Sequence[Entry]:
-    return _entries("elementwise", context, problem)
-
-
-def _entries(module: str, context: DeviceContext, problem: Problem) -> Sequence[Entry]:
+def hal_entries(context: DeviceContext, problem: Problem) -> Sequence[Entry]:
     # By name, since importing CudaContext would load CuPy for other vendors' devices too.
     if context.info.backend != "cuda":
         return []
-    return list(importlib.import_module(f"hal_cuda.entries.{module}").entries(context, problem))
+    from hal_cuda import entries
+
+    return entries.offer(context, problem)

@@ -1,15 +1,12 @@
 """The life of a process that uses a GPU."""
 
-import json
-import os
-import subprocess
-import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import hal_core as hal
+from hal_core.contract.toolkit import Helper
 from hal_cuda import probe
 from hal_cuda.plugin import hal_enumerate_devices
 
@@ -29,8 +26,8 @@ event, capsule = graph.replay(), x.__dlpack__()
 
 
 def driver_shows(**variables):
-    command = [sys.executable, "-I", "-S", probe.__file__]
-    return json.loads(subprocess.check_output(command, env={**os.environ, **variables}))
+    with Helper(probe.devices, variables=variables) as helper:
+        return helper.answer()
 
 
 def test_nvml_and_the_driver_describe_the_same_devices():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hal_core.contract import BackendUnavailableError, DeviceInfo
+from hal_core.contract.toolkit import Helper
 from hal_mlu import libraries, probe, visibility
 from hal_mlu.bindings import cndev
 from hal_mlu.bindings.status import MIXED_CARDS_ADVICE, Status
@@ -34,7 +35,9 @@ def enumerate_devices() -> list[DeviceInfo]:
 def _ask_the_driver(installed: list[str], setting: str | None) -> list[str]:
     """Nothing says that CNDev numbers cards as the driver does, so join the two on UUID."""
     try:
-        answer = probe.ask("order", [libraries.load(name).path for name in ("cndev", "cndrv")])
+        paths = [libraries.load(name).path for name in ("cndev", "cndrv")]
+        with Helper(probe.ask, "order", *paths) as helper:
+            answer = helper.answer()
     except OSError as error:
         raise _unusable(f"CNDrv could not be asked for its devices ({error})") from None
     code = answer.get("code")

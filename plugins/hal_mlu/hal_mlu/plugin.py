@@ -2,34 +2,28 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
 from hal_core.contract import (
-    ConvProblem,
     DeviceContext,
     DeviceInfo,
     DeviceUsage,
-    ElementwiseProblem,
     Entry,
     LaunchConfig,
     LaunchLimits,
     LaunchRequest,
     LibraryInfo,
-    MatmulProblem,
     NativeKernel,
     NativeStream,
     PluginInfo,
-    PoolProblem,
     PriorityRange,
-    Problem,
-    SoftmaxProblem,
     hookimpl,
 )
 from hal_mlu.visibility import VARIABLES
 
 if TYPE_CHECKING:
+    from hal_core.contract import Problem
     from hal_mlu.context import MluContext
 
 _DLPACK_EXTENSION_DEVICE = 12
@@ -39,7 +33,7 @@ _DLPACK_EXTENSION_DEVICE = 12
 def hal_plugin() -> PluginInfo:
     return PluginInfo(
         name="mlu",
-        contract_version=1,
+        contract_version=2,
         rank=90,
         visibility_variables=VARIABLES,
         dlpack_device_type=_DLPACK_EXTENSION_DEVICE,
@@ -111,31 +105,9 @@ def hal_load_kernel(context: DeviceContext, code: object, name: str) -> NativeKe
 
 
 @hookimpl
-def hal_conv_entries(context: DeviceContext, problem: ConvProblem) -> Sequence[Entry]:
-    return _entries("conv", context, problem)
-
-
-@hookimpl
-def hal_softmax_entries(context: DeviceContext, problem: SoftmaxProblem) -> Sequence[Entry]:
-    return _entries("softmax", context, problem)
-
-
-@hookimpl
-def hal_pool_entries(context: DeviceContext, problem: PoolProblem) -> Sequence[Entry]:
-    return _entries("pool", context, problem)
-
-
-@hookimpl
-def hal_matmul_entries(context: DeviceContext, problem: MatmulProblem) -> Sequence[Entry]:
-    return _entries("matmul", context, problem)
-
-
-@hookimpl
-def hal_elementwise_entries(context: DeviceContext, problem: ElementwiseProblem) -> Sequence[Entry]:
-    return _entries("elementwise", context, problem)
-
-
-def _entries(module: str, context: DeviceContext, problem: Problem) -> Sequence[Entry]:
+def hal_entries(context: DeviceContext, problem: Problem) -> Sequence[Entry]:
     if context.info.backend != "mlu":
         return []
-    return list(importlib.import_module(f"hal_mlu.entries.{module}").entries(context, problem))
+    from hal_mlu import entries
+
+    return entries.offer(context, problem)

@@ -1,16 +1,11 @@
 """What only CNDrv and CNRT can say. A process that asks them can no longer fork, so until a
-device is opened this file runs as a program: `probe.py QUESTION LIBRARY...`."""
+device is opened this runs in a helper process, and imports the standard library only."""
 
 from __future__ import annotations
 
 import ctypes
-import json
-import os
-import sys
-from collections.abc import Sequence
 from typing import Any
 
-_PATIENCE_SECONDS = 120
 _VERSION_FUNCTIONS = {"cndrv": "cnGetLibVersion", "cnrt": "cnrtGetLibVersion"}
 
 
@@ -41,29 +36,8 @@ def versions(library: ctypes.CDLL) -> dict[str, str]:
     return found
 
 
-def ask(question: str, paths: Sequence[str]) -> dict[str, Any]:
-    """Have a fresh process load these libraries and answer. Raise OSError if it cannot."""
-    import subprocess
-
-    try:
-        ended = subprocess.run(
-            [sys.executable, "-I", "-S", os.path.abspath(__file__), question, *paths],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_PATIENCE_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        raise OSError(f"it did not answer in {_PATIENCE_SECONDS} s") from None
-    for line in ended.stdout.splitlines():  # the libraries log there too
-        if line.startswith("answer "):
-            return dict(json.loads(line.removeprefix("answer ")))
-    raise OSError((ended.stderr.strip() or f"exit status {ended.returncode}").splitlines()[-1])
-
-
-if __name__ == "__main__":
-    for path in sys.argv[2:]:
+def ask(question: str, *paths: str) -> Any:
+    """Load these libraries, and answer "order" or "versions"."""
+    for path in paths:
         ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
-    answer = (order if sys.argv[1] == "order" else versions)(ctypes.CDLL(None))
-    print(f"\nanswer {json.dumps(answer)}", flush=True)
+    return {"order": order, "versions": versions}[question](ctypes.CDLL(None))

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 
 from hal_core.contract import HalError, LibraryInfo
+from hal_core.contract.toolkit import Helper
 from hal_mlu import libraries, probe
 from hal_mlu.bindings import cndev, cnnl, enums
 from hal_mlu.context import MluContext
@@ -65,4 +66,5 @@ def _runtime_version(name: str) -> str | None:
 
 @functools.cache
 def _versions_elsewhere(*paths: str) -> dict[str, str]:
-    return probe.ask("versions", paths)
+    with Helper(probe.ask, "versions", *paths) as helper:
+        return dict(helper.answer())

@@ -10,21 +10,16 @@ import contextlib
 import functools
 import importlib.machinery
 import importlib.util
-import json
 import os
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from hal_core.contract import BackendUnavailableError
-
-if TYPE_CHECKING:
-    from hal_opencl.probe import Facts
+from hal_core.contract.toolkit import Helper
+from hal_opencl import probe
 
 PATIENCE_SECONDS = 30.0
 SYSTEM = ""
@@ -39,7 +34,7 @@ class Driver:
     """A driver's library, and its devices or why it cannot be asked."""
 
     library: str
-    devices: tuple[Facts, ...] = ()
+    devices: tuple[probe.Facts, ...] = ()
     problem: str | None = None
 
 
@@ -137,44 +132,17 @@ def _loader_settings(libraries: Sequence[str]) -> Iterator[dict[str, str]]:
 @functools.lru_cache(maxsize=8)
 def _survey(libraries: tuple[str, ...], _settings: object) -> tuple[Driver, ...]:
     with contextlib.ExitStack() as stack:
-        helpers = [stack.enter_context(_helper(library)) for library in libraries]
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        return tuple(
-            _hear(library, helper, deadline)
-            for library, helper in zip(libraries, helpers, strict=True)
-        )
+        helpers = []
+        for library in libraries:
+            variables = stack.enter_context(_loader_settings([library]))
+            call = probe.list_devices, str(extension_module()), library
+            helper = Helper(*call, seconds=PATIENCE_SECONDS, variables=variables)
+            helpers.append(stack.enter_context(helper))
+        return tuple(map(_hear, libraries, helpers))
 
 
-@contextlib.contextmanager
-def _helper(library: str) -> Iterator[subprocess.Popen[bytes]]:
-    program = Path(__file__).with_name("probe.py")
-    with _loader_settings([library]) as settings:
-        helper = subprocess.Popen(
-            [sys.executable, "-P", "-S", program, extension_module(), library],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env={**os.environ, **settings},
-        )
-        try:
-            yield helper
-        finally:
-            helper.kill()
-            # One that is stuck in the kernel's driver never ends.
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                helper.communicate(timeout=1)
-
-
-def _hear(library: str, helper: subprocess.Popen[bytes], deadline: float) -> Driver:
+def _hear(library: str, helper: Helper) -> Driver:
     try:
-        # After one that hung, the others' answers are waiting, but still take a moment to read.
-        report, complaints = helper.communicate(timeout=max(deadline - time.monotonic(), 1))
-    except subprocess.TimeoutExpired:
-        return Driver(library, problem=f"it did not answer within {PATIENCE_SECONDS:g} s")
-    try:
-        return Driver(library, devices=tuple(json.loads(report)))
-    except ValueError:
-        status = helper.returncode
-        problem = f"it crashed with signal {-status}" if status < 0 else "it did not load"
-        last_words = complaints.decode(errors="replace").strip().rpartition("\n")[2][:300]
-        return Driver(library, problem=f"{problem} ({last_words})" if last_words else problem)
+        return Driver(library, devices=tuple(helper.answer()))
+    except OSError as error:
+        return Driver(library, problem=str(error))

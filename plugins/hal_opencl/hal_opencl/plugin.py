@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING
 
 from hal_core.contract import (
-    ConvProblem,
     DeviceContext,
     DeviceInfo,
     DeviceUsage,
-    ElementwiseProblem,
     Entry,
     LaunchConfig,
     LaunchLimits,
     LaunchRequest,
     LibraryInfo,
-    MatmulProblem,
     NativeKernel,
     NativeStream,
     PluginInfo,
-    PoolProblem,
     PriorityRange,
-    Problem,
-    SoftmaxProblem,
     hookimpl,
 )
 from hal_opencl import devices
 
 if TYPE_CHECKING:
+    from hal_core.contract import Problem
     from hal_opencl.context import OpenCLContext
 
 
@@ -36,7 +31,7 @@ def hal_plugin() -> PluginInfo:
     # Ranked low, so that a vendor's own backend comes first for the same device.
     return PluginInfo(
         name=devices.BACKEND,
-        contract_version=1,
+        contract_version=2,
         rank=5,
         visibility_variables=(devices.VISIBILITY_VARIABLE,),
     )
@@ -100,54 +95,10 @@ def hal_load_kernel(context: OpenCLContext, code: object, name: str) -> NativeKe
 
 
 @hookimpl
-def hal_conv_entries(context: DeviceContext, problem: ConvProblem) -> list[Entry]:
-    if not _computes(context, problem):
-        return []
-    from hal_opencl.entries import products
-
-    return products.conv_entries(context, problem)
-
-
-@hookimpl
-def hal_matmul_entries(context: DeviceContext, problem: MatmulProblem) -> list[Entry]:
-    if not _computes(context, problem):
-        return []
-    from hal_opencl.entries import products
-
-    return products.matmul_entries(context, problem)
-
-
-@hookimpl
-def hal_softmax_entries(context: DeviceContext, problem: SoftmaxProblem) -> list[Entry]:
-    if not _computes(context, problem):
-        return []
-    from hal_opencl.entries import softmax
-
-    return softmax.entries(context, problem)
-
-
-@hookimpl
-def hal_pool_entries(context: DeviceContext, problem: PoolProblem) -> list[Entry]:
-    if not _computes(context, problem):
-        return []
-    from hal_opencl.entries import pool
-
-    return pool.entries(context, problem)
-
-
-@hookimpl
-def hal_elementwise_entries(context: DeviceContext, problem: ElementwiseProblem) -> list[Entry]:
-    if not _owns(context):
-        return []
-    from hal_opencl.entries import elementwise
-
-    return elementwise.entries(context, problem)
-
-
-def _owns(context: DeviceContext) -> TypeGuard[OpenCLContext]:
+def hal_entries(context: DeviceContext, problem: Problem) -> list[Entry]:
     # Not isinstance, which would load PyOpenCL for every other backend's plans.
-    return context.info.backend == devices.BACKEND
+    if context.info.backend != devices.BACKEND:
+        return []
+    from hal_opencl import entries
 
-
-def _computes(context: DeviceContext, problem: Problem) -> TypeGuard[OpenCLContext]:
-    return _owns(context) and context.computes(problem)
+    return entries.offer(context, problem)

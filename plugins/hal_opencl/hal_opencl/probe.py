@@ -1,13 +1,11 @@
 """Describes OpenCL devices through the C API, since PyOpenCL cannot ask for a UUID.
 
-It is also the helper process's program, so it imports the standard library only.
+It also runs in a helper process, so it imports the standard library only.
 """
 
 from __future__ import annotations
 
 import ctypes
-import json
-import os
 import sys
 import uuid
 from collections.abc import Iterator
@@ -165,20 +163,8 @@ def _text(answer: bytes) -> str:
     return answer.partition(b"\0")[0].decode(errors="replace").strip()
 
 
-def _main(extension_module: str, driver: str) -> None:
-    # Drivers print, so the report gets the pipe to itself.
-    with os.fdopen(os.dup(1), "w") as report:
-        os.dup2(2, 1)
-        try:
-            if driver:
-                ctypes.CDLL(driver)  # The loader would skip it without saying why.
-            devices = [facts for _, facts in describe_devices(open_loader(extension_module))]
-        except OSError as error:
-            print(error, file=sys.stderr, flush=True)
-            os._exit(1)
-        json.dump(devices, report)
-    os._exit(0)  # A driver's exit handlers can be slow, or crash.
-
-
-if __name__ == "__main__":
-    _main(*sys.argv[1:])
+def list_devices(extension_module: str, driver: str) -> list[Facts]:
+    """Return the facts of one driver's devices."""
+    if driver:
+        ctypes.CDLL(driver)  # The loader would skip it without saying why.
+    return [facts for _, facts in describe_devices(open_loader(extension_module))]

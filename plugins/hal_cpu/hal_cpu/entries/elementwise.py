@@ -7,7 +7,10 @@ import struct
 from array import array
 from collections.abc import Sequence
 
-from hal_core.contract import ElementwiseKind, ElementwiseProblem, Entry, Run, ceil_div
+import numpy as np
+
+from hal_core.contract import ElementwiseKind, ElementwiseProblem, Entry, Run, TensorSpec, ceil_div
+from hal_core.contract.toolkit import merge_axes
 from hal_cpu import tuning
 from hal_cpu.entries.machine import Machine, Strided
 from hal_cpu.jit.cache import kernel
@@ -15,6 +18,7 @@ from hal_cpu.kernels.elementwise import Access, Axis, Walk, mapping, transpositi
 from hal_cpu.kernels.numbers import SQUARE
 from hal_cpu.programs import BUFFERS, NOWHERE, Place, Program, Step, kernel_step
 
+_BYTE = np.dtype(np.uint8)
 _ZERO = array("q", [0])
 _CHEAP = ("copy", "add", "multiply", "relu", "relu6", "hardswish")
 _SHORT_ROW = 4
@@ -109,15 +113,11 @@ def _simplified(operands: Sequence[Strided]) -> tuple[list[Place], list[Axis]]:
     for axis, size in enumerate(operands[-1].shape):
         if operands[-1].strides[axis] < 0:
             operands = [operand.sliced(axis, size - 1, size, -1) for operand in operands]
-    a, b, y = operands
-    found = zip(y.shape, zip(a.strides, b.strides, y.strides, strict=True), strict=True)
-    axes: list[Axis] = []
-    for size, strides in sorted(found, key=lambda axis: axis[1][2]):
-        if axes and strides == tuple(stride * axes[-1].size for stride in axes[-1].strides):
-            axes[-1] = Axis(axes[-1].size * size, axes[-1].strides)
-        elif size > 1:
-            axes.append(Axis(size, strides))
-    return [operand.place for operand in operands], axes or [Axis(1, (1, 1, 1))]
+    a, b, y = merge_axes(
+        [TensorSpec(shape=x.shape, strides=x.strides, dtype=_BYTE, alignment=1) for x in operands]
+    )
+    axes = list(map(Axis, y.shape, zip(a.strides, b.strides, y.strides, strict=True)))
+    return [operand.place for operand in operands], axes[::-1]
 
 
 def _choose_inner_axes(axes: list[Axis]) -> tuple[Axis, Axis, list[Axis]]:

@@ -21,6 +21,7 @@ from hal_core.contract import (
     ceil_div,
     dense_strides,
 )
+from hal_core.contract.toolkit import merge_axes
 from hal_cuda.entries.kernel import WIDEST_ACCESS, Kernel, divisor, divisors, vector_width
 
 if TYPE_CHECKING:
@@ -114,7 +115,7 @@ def strided_kernel(
     if kind == "copy":
         a, y = _as_bits(a, y)
     absent = replace(a, strides=(0,) * y.ndim)
-    a, second, third, y = specs = _simplified([a, b or absent, c or absent, y])
+    a, second, third, y = specs = merge_axes([a, b or absent, c or absent, y])
     stepping = [spec for spec in specs if spec.strides[-1] or spec is y]
     vector = vector_width(stepping, -1, WIDEST_ACCESS // max(a.dtype.itemsize, y.dtype.itemsize))
     vectors = y.size // vector
@@ -154,7 +155,7 @@ def strided_kernel(
 
 def transposing_kernel(a: TensorSpec, y: TensorSpec) -> Kernel | None:
     """Describe a launch of transpose.cu, if a and y are dense along different, long axes."""
-    a, y = _simplified(_as_bits(a, y))
+    a, y = merge_axes(_as_bits(a, y))
     if y.strides[-1] != 1 or a.strides[-1] in (-1, 0, 1) or 1 not in a.strides:
         return None
     down = a.strides.index(1)
@@ -198,23 +199,3 @@ def _as_bits(a: TensorSpec, y: TensorSpec) -> list[TensorSpec]:
     if a.dtype != y.dtype:
         return [a, y]
     return [replace(spec, dtype=np.dtype(f"u{a.dtype.itemsize}")) for spec in (a, y)]
-
-
-def _simplified(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
-    """Sort the axes by the last operand's strides, and merge those that all operands allow."""
-    y = specs[-1]
-    shape: list[int] = []
-    steps: list[list[int]] = []
-    for axis in sorted(range(y.ndim), key=lambda axis: -abs(y.strides[axis])):
-        size, inner = y.shape[axis], [spec.strides[axis] for spec in specs]
-        if size == 1:
-            continue
-        if steps and steps[-1] == [step * size for step in inner]:
-            size *= shape.pop()
-            steps.pop()
-        shape.append(size)
-        steps.append(inner)
-    return [
-        replace(spec, shape=tuple(shape) or (1,), strides=tuple(row[i] for row in steps) or (1,))
-        for i, spec in enumerate(specs)
-    ]

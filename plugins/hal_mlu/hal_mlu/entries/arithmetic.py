@@ -18,6 +18,7 @@ from hal_mlu.entries.session import Session
 if TYPE_CHECKING:
     from hal_mlu.context import MluContext
 
+_OPERATIONS = {ElementwiseKind.ADD: "OP_TENSOR_ADD", ElementwiseKind.MULTIPLY: "OP_TENSOR_MUL"}
 _ONE, _ZERO = ctypes.pointer(FLOAT(1)), ctypes.pointer(FLOAT(0))
 
 
@@ -40,8 +41,7 @@ def _stored(spec: TensorSpec) -> TensorSpec:
 def _prepare(session: Session, problem: ElementwiseProblem) -> Call:
     dtype, shape = problem.y.dtype, problem.y.shape
     settings = session.new("OpTensorDescriptor")
-    operation = "OP_TENSOR_ADD" if problem.kind is ElementwiseKind.ADD else "OP_TENSOR_MUL"
-    kinds = map(enums.value, (operation, "DTYPE_FLOAT", "PROPAGATE_NAN"))
+    kinds = map(enums.value, (_OPERATIONS[problem.kind], "DTYPE_FLOAT", "PROPAGATE_NAN"))
     cnnl.call("cnnlSetOpTensorDescriptor", settings, *kinds)
     # A number is given as the scale of a second input that holds 1.
     one = session.one(dtype).address

@@ -16,7 +16,8 @@ from hal_opencl.devices import GROUP_SIZE
 
 _MOST_AXES = 8
 _GROUP_ELEMENTS = 4 * GROUP_SIZE
-_KINDS = {kind.name: code for code, kind in enumerate(ElementwiseKind)}
+_KINDS = {"COPY": 0, "ADD": 1, "MULTIPLY": 2, "ACTIVATE": 3}
+"""Those that the kernels know. Any other fails its build."""
 
 
 class _Axis(NamedTuple):

@@ -8,7 +8,7 @@ KERNEL elementwise(OPERAND(a), OPERAND(b), OPERAND(y), Walk walk, real scalar) {
             value = activate(value, walk.activation);
         } else {
             real other = b_memory ? load(PLACE(b), index.s1, walk.a_type) : scalar;
-            value = walk.kind == ADD ? value + other : value * other;
+            value = walk.kind == ADD ? value + other : walk.kind == MULTIPLY ? value * other : NAN;
         }
         store(PLACE(y), index.s2, walk.y_type, value);
     }
