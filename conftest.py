@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 
 import pytest
@@ -36,3 +37,14 @@ def _has_nvidia_gpu():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not _has_nvidia_gpu():
         pytest.skip("needs an NVIDIA GPU, and nvidia-smi lists none")
+
+
+@pytest.fixture(scope="session")
+def needs_opencl():
+    # Not asked of hal either.
+    count = "import pyopencl as cl; assert any(p.get_devices() for p in cl.get_platforms())"
+    asked = subprocess.run([sys.executable, "-c", count], capture_output=True, text=True)
+    if asked.returncode:
+        last_line = asked.stderr.strip().rpartition("\n")[2]
+        give_up = pytest.fail if os.environ.get("HAL_REQUIRE_EXTRAS") == "1" else pytest.skip
+        give_up(f"there is no OpenCL platform with a device; try pocl-opencl-icd ({last_line})")

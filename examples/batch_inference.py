@@ -21,8 +21,7 @@ try:
     from ray._private import ray_constants
     from ray.util import ActorPool
 
-    from hal_core.integrations import onnx as hal_onnx
-    from hal_core.integrations import ray as hal_ray
+    from hal_core.integrations import onnx as hal_onnx, ray as hal_ray
 except ImportError as missing:
     sys.exit(f"batch_inference: {missing}. In the checkout, run: pip install '.[onnx,ray]'")
 

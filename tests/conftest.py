@@ -91,8 +91,8 @@ def python():
 def add_plugin(hal_sim):
     """Add a plugin of entries, made of hook functions, beside the simulated backend."""
 
-    def add(name, version="1", **hooks):
-        hooks["hal_plugin"] = lambda: PluginInfo(name=name, contract_version=1)
+    def add(name, version="1", contract_version=1, **hooks):
+        hooks["hal_plugin"] = lambda: PluginInfo(name=name, contract_version=contract_version)
         target = type(name, (SimpleNamespace,), {"__hash__": object.__hash__})(
             **{hook: hookimpl(function) for hook, function in hooks.items()}
         )

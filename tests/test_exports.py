@@ -13,7 +13,8 @@ PUBLIC = """
     Validity WaitTimeoutError activate add avg_pool backends best_device bfloat16 ceil_div conv
     conv_backward_data conv_backward_weights conv_output_shape copy current_options device
     device_from_config device_info devices from_dlpack lease leases log_softmax matmul max_pool
-    multiply options pad_down pad_up plan select_device softmax softmax_backward write_trace
+    multiply operation options pad_down pad_up plan select_device softmax softmax_backward
+    write_trace
 """
 CONTRACT = """
     Activation ArgumentError BackendError BackendUnavailableError BoundedCache Buffer
@@ -25,6 +26,7 @@ CONTRACT = """
     ProcessInfo Run SoftmaxProblem TensorSpec UnsupportedError Validity WaitTimeoutError
     cache_directory cached_code ceil_div channels_last_order dense_strides hookimpl pad_down pad_up
     write_cache_file
+    Call DECOMPOSED Form Operation Place Rewrite Role Steps
 """
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from hal_core.cli.output import add_json_option, print_json, print_table
 from hal_core.contract.caching import cache_directory, cache_files
 from hal_core.contract.sizes import format_size
-from hal_core.ops import store
+from hal_core.planning import store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -29,20 +29,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    names = [check.name for check in checks(args.only)]
     if args.list:
+        names = [check.name for check in checks(args.only)]
         print_json(names) if args.json else print("\n".join(names))
         return 0
     if args.device is None:
         raise ArgumentError("Name the device to check, such as cpu. `hal devices` lists them.")
-    width = max(map(len, names))
     report = run_conformance(
         args.device,
         only=args.only,
         thorough=args.thorough,
         seed=args.seed,
         timeout=args.timeout,
-        on_result=None if args.json else lambda result: _print_result(result, width),
+        on_result=None if args.json else _print_result,
     )
     if args.json:
         print_json(report.as_json())
@@ -51,10 +50,10 @@ def run(args: argparse.Namespace) -> int:
     return 0 if report.passed else 1
 
 
-def _print_result(result: Result, width: int) -> None:
+def _print_result(result: Result) -> None:
     failed = result.status is Status.FAILED
     lines = [inert(line) for line in result.detail.splitlines()]
-    head = f"{result.name:<{width}}  {'FAILED' if failed else result.status:<11}  "
+    head = f"{inert(result.name):<41}  {'FAILED' if failed else result.status:<11}  "
     text = "\n    ".join([head.rstrip(), *lines]) if failed else head + " ".join(lines)
     print(text.rstrip(), flush=True)
 

@@ -15,6 +15,9 @@ least the size asked for, with undefined contents, or None if that was 0. Thread
 device memory or compile. The core keeps it alive until its work has ended.
 """
 
+DECOMPOSED = -50
+"""The rank of a problem's decomposition, which a plugin's own entry should outrank."""
+
 LAST_RESORT = -100
 """The rank of a slow entry that takes anything.
 
@@ -24,16 +27,18 @@ Below rank 0, the core first tries to compose a better one, by changing the layo
 
 @dataclass(frozen=True, kw_only=True)
 class Packing:
-    """A rearrangement of operand 1 (the weights), whose result the entry gets in its place.
+    """A rearrangement of one input, such as the weights, whose result the entry gets in its place.
 
-    `hal.Conv` packs once. Other calls pack each time, into their workspace.
+    A layer packs its constant once. Other calls pack each time, into their workspace.
     """
 
     nbytes: int
     build: Callable[[], Run]
-    """Makes a `run` whose buffers are (weights, packed), and which gets no workspace."""
+    """Makes a `run` whose buffers are (input, packed), and which gets no workspace."""
     key: str | None = None
     """Names the packed form. A layer shares one copy between packings of one plugin and key."""
+    operand: int = 1
+    """The input's place among the problem's operands."""
 
 
 @dataclass(frozen=True, kw_only=True)

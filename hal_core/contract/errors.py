@@ -55,7 +55,13 @@ class CaptureError(HalError):
 
 
 class BackendError(HalError):
-    """Work on the device failed. `call` and `code` are the vendor's, where it gave them."""
+    """Work on the device failed.
+
+    Args:
+        message: What failed.
+        call: The vendor's function, where it is known. Kept as an attribute.
+        code: The vendor's error code, likewise.
+    """
 
     def __init__(self, message: str, *, call: str | None = None, code: int | None = None) -> None:
         super().__init__(message)

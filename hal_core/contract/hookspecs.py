@@ -10,23 +10,27 @@ but may not give them defaults.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import pluggy
 
-from hal_core.contract.context import DeviceContext
-from hal_core.contract.devices import DeviceInfo, DeviceUsage, PriorityRange
-from hal_core.contract.entries import Entry
-from hal_core.contract.launch import LaunchConfig, LaunchLimits, LaunchRequest, NativeKernel
 from hal_core.contract.plugin import ENTRY_POINT_GROUP, LibraryInfo, PluginInfo
-from hal_core.contract.problems import (
-    ConvProblem,
-    ElementwiseProblem,
-    MatmulProblem,
-    PoolProblem,
-    Problem,
-    SoftmaxProblem,
-)
-from hal_core.contract.streams import NativeStream
+
+if TYPE_CHECKING:  # Listing devices needs none of these.
+    from hal_core.contract.calls import Operation
+    from hal_core.contract.context import DeviceContext
+    from hal_core.contract.devices import DeviceInfo, DeviceUsage, PriorityRange
+    from hal_core.contract.entries import Entry
+    from hal_core.contract.launch import LaunchConfig, LaunchLimits, LaunchRequest, NativeKernel
+    from hal_core.contract.problems import (
+        ConvProblem,
+        ElementwiseProblem,
+        MatmulProblem,
+        PoolProblem,
+        Problem,
+        SoftmaxProblem,
+    )
+    from hal_core.contract.streams import NativeStream
 
 hookspec = pluggy.HookspecMarker(ENTRY_POINT_GROUP)
 hookimpl = pluggy.HookimplMarker(ENTRY_POINT_GROUP)
@@ -109,39 +113,46 @@ def hal_load_kernel(context: DeviceContext, code: object, name: str) -> NativeKe
 
 
 @hookspec(firstresult=True)
-def hal_entries(context: DeviceContext, problem: Problem) -> Sequence[Entry] | None:
-    """Offer entries that solve this problem exactly as it is stated. Since contract version 2."""
+def hal_operations() -> Sequence[Operation] | None:
+    """List the operations that this plugin defines. Since contract version 2.
 
-
-@hookspec(firstresult=True)
-def hal_conv_entries(context: DeviceContext, problem: ConvProblem) -> Sequence[Entry] | None:
-    """Offer entries that solve this convolution exactly as it is stated.
-
-    Called when a plan is made, with any plugin's context: return nothing for one that you do not
-    know. Where nobody offers one, the core asks again about easier forms of the problem.
+    Called once, when one is first asked for. Users get one by `hal.operation("plugin:name")`.
     """
 
 
 @hookspec(firstresult=True)
+def hal_entries(context: DeviceContext, problem: Problem) -> Sequence[Entry] | None:
+    """Offer entries that solve this problem exactly as it is stated. Since contract version 2.
+
+    Called when a plan is made, with any plugin's context and a problem of any type: return nothing
+    for those that you do not know. Where nobody offers one, the core asks again about easier forms
+    of the problem. A strided `copy` is worth the most: the core changes layouts, pads and flips
+    with it.
+    """
+
+
+@hookspec(firstresult=True)
+def hal_conv_entries(context: DeviceContext, problem: ConvProblem) -> Sequence[Entry] | None:
+    """As `hal_entries`, for convolution alone."""
+
+
+@hookspec(firstresult=True)
 def hal_softmax_entries(context: DeviceContext, problem: SoftmaxProblem) -> Sequence[Entry] | None:
-    """Offer entries for softmax, log-softmax or their backward pass, as for convolution."""
+    """As `hal_entries`, for softmax, log-softmax and their backward pass alone."""
 
 
 @hookspec(firstresult=True)
 def hal_pool_entries(context: DeviceContext, problem: PoolProblem) -> Sequence[Entry] | None:
-    """Offer entries for pooling, as for convolution."""
+    """As `hal_entries`, for pooling alone."""
 
 
 @hookspec(firstresult=True)
 def hal_matmul_entries(context: DeviceContext, problem: MatmulProblem) -> Sequence[Entry] | None:
-    """Offer entries for a batched matrix product, as for convolution."""
+    """As `hal_entries`, for batched matrix products alone."""
 
 
 @hookspec(firstresult=True)
 def hal_elementwise_entries(
     context: DeviceContext, problem: ElementwiseProblem
 ) -> Sequence[Entry] | None:
-    """Offer entries for elementwise work, as for convolution.
-
-    A strided `copy` is worth the most: the core changes layouts, pads and flips with it.
-    """
+    """As `hal_entries`, for elementwise work alone."""

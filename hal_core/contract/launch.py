@@ -12,17 +12,50 @@ from hal_core.contract.streams import NativeStream
 
 
 def ceil_div(value: int, divisor: int) -> int:
-    """Return `value / divisor`, rounded up."""
+    """Divide, rounding up.
+
+    Args:
+        value: Any integer.
+        divisor: An integer from 1.
+
+    Returns:
+        The least integer that is not below `value / divisor`.
+
+    Raises:
+        ArgumentError: `divisor` is below 1.
+    """
     return -(-value // _positive(divisor))
 
 
 def pad_up(value: int, multiple: int) -> int:
-    """Return the least multiple of `multiple` that is not below `value`."""
+    """Round up to a multiple.
+
+    Args:
+        value: Any integer.
+        multiple: An integer from 1.
+
+    Returns:
+        The least multiple that is not below `value`.
+
+    Raises:
+        ArgumentError: `multiple` is below 1.
+    """
     return ceil_div(value, multiple) * multiple
 
 
 def pad_down(value: int, multiple: int) -> int:
-    """Return the greatest multiple of `multiple` that is not above `value`."""
+    """Round down to a multiple.
+
+    Args:
+        value: Any integer.
+        multiple: An integer from 1.
+
+    Returns:
+        The greatest multiple that is not above `value`.
+
+    Raises:
+        ArgumentError: `multiple` is below 1.
+    """
     return value // _positive(multiple) * multiple
 
 
@@ -34,16 +67,22 @@ def _positive(divisor: int) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchLimits:
-    """What a launch may ask of a device."""
+    """What a launch may ask of a device.
+
+    Attributes:
+        max_grid: The most blocks along each of three axes.
+        max_block: The most workers along each axis of a block.
+        max_block_workers: The greatest product of a block's three sizes.
+        alignment: In bytes: what the device's widest accesses need.
+        max_cooperative_workers: The most workers that are sure to run at the same time.
+        extra: Limits that only this vendor has.
+    """
 
     max_grid: tuple[int, int, int]
     max_block: tuple[int, int, int]
     max_block_workers: int
-    """The greatest product of a block's three sizes."""
     alignment: int
-    """In bytes: what the device's widest accesses need."""
     max_cooperative_workers: int
-    """The most workers that are sure to run at the same time."""
     extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
 
@@ -52,14 +91,20 @@ class LaunchConfig:
     """The size of one launch: `workers * items_per_worker` is at least the number of items.
 
     Worker `i` takes either the run that starts at `i * items_per_worker` or every `workers`-th
-    item from `i`, and stops at the number of items. With no items per worker nothing is launched.
+    item from `i`, and stops at the number of items.
+
+    Attributes:
+        grid: The blocks along each of three axes.
+        block: The workers along each axis of a block.
+        items_per_worker: With 0 nothing is launched.
+        cooperative: All workers run at the same time, so they may wait for each other.
+        extra: Settings that only this vendor has.
     """
 
     grid: tuple[int, int, int]
     block: tuple[int, int, int] = (1, 1, 1)
     items_per_worker: int = 1
     cooperative: bool = False
-    """All workers run at the same time, so they may wait for each other."""
     extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     @property

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 HOOK_NAMES = tuple(name for name in vars(hookspecs) if name.startswith("hal_"))
 _BACKEND_HOOKS = ("hal_enumerate_devices", "hal_open_device", "hal_create_stream")
+_SINCE = {"hal_entries": 2, "hal_operations": 2}
 RESERVED_NAMES = ("auto", "core", "host")
 
 
@@ -33,12 +34,7 @@ def package_of(point: EntryPoint) -> tuple[str | None, str | None]:
 
 
 def check_plugin(target: object, package: str | None, version: str | None) -> Plugin | None:
-    """Return the plugin that `target` implements, or None if it chooses to stay out.
-
-    Each has a manager of its own, so one that breaks leaves no hook behind in the others'.
-    """
-    manager = pluggy.PluginManager(ENTRY_POINT_GROUP)
-    manager.add_hookspecs(hookspecs)
+    """Return the plugin that `target` implements, or None if it chooses to stay out."""
     identify = getattr(target, "hal_plugin", None)
     if identify is None:
         raise PluginError("it has no hal_plugin hook")
@@ -47,17 +43,27 @@ def check_plugin(target: object, package: str | None, version: str | None) -> Pl
     if info is None:
         return None
     _check_identity(info)
-    _check_hook_names(manager, target)
-    manager.register(target)
-    manager.check_pending()
+    manager = register(target)
     for hook in HOOK_NAMES:
         for implementation in getattr(manager.hook, hook).get_hookimpls():
             _check_parameters(hook, implementation)
+            if _SINCE.get(hook, 1) > info.contract_version and not implementation.optionalhook:
+                raise PluginError(f"{hook} needs contract_version={_SINCE[hook]} in its PluginInfo")
     plugin = Plugin(info, manager.hook, package, version)
     missing = [hook for hook in _BACKEND_HOOKS if not plugin.implements(hook)]
     if 0 < len(missing) < len(_BACKEND_HOOKS):
         raise PluginError(f"it is a backend, but lacks {' and '.join(missing)}")
     return plugin
+
+
+def register(target: object) -> pluggy.PluginManager:
+    """Give a plugin a manager of its own, so that one that breaks leaves no hook in the others'."""
+    manager = pluggy.PluginManager(ENTRY_POINT_GROUP)
+    manager.add_hookspecs(hookspecs)
+    _check_hook_names(manager, target)
+    manager.register(target)
+    manager.check_pending()
+    return manager
 
 
 def _check_identity(info: object) -> None:

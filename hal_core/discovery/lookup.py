@@ -15,6 +15,7 @@ from hal_core.contract import (
     Validity,
 )
 from hal_core.discovery.plugin import Plugin
+from hal_core.discovery.preferences import preferences
 from hal_core.discovery.registry import DLPACK_CPU, registry
 
 INSTALL_ADVICE = (
@@ -88,7 +89,17 @@ def find_device(spec: object = "auto") -> DeviceInfo:
 
 
 def device_info(spec: object = "auto") -> DeviceInfo:
-    """Describe a device without opening it. An absent one has `Validity.UNKNOWN_DEVICE`."""
+    """Describe a device without opening it.
+
+    Args:
+        spec: Anything that `hal.device` takes.
+
+    Returns:
+        Its facts. Those of an absent device have `Validity.UNKNOWN_DEVICE`.
+
+    Raises:
+        ArgumentError: `spec` is no way to name a device.
+    """
     try:
         return find_device(spec)
     except DeviceNotFoundError:
@@ -114,18 +125,18 @@ def cpu_device() -> DeviceInfo:
 
 
 def _automatic() -> DeviceInfo:
-    plugins = registry()
-    if plugins.selected is not None:
-        return _as_seen_now(plugins.selected)
+    chosen = preferences()
+    if chosen.selected is not None:
+        return _as_seen_now(chosen.selected)
     setting = os.environ.get("HAL_DEVICE", "").strip()
     if setting and setting.lower() != "auto":
         try:
             return find_device(setting)
         except (ArgumentError, DeviceNotFoundError) as error:
             raise type(error)(f"HAL_DEVICE={setting}: {error}") from error.__cause__
-    if plugins.leased:
-        return _as_seen_now(plugins.leased[0])
-    for info in plugins.devices():
+    if chosen.leased:
+        return _as_seen_now(chosen.leased[0])
+    for info in registry().devices():
         if info.validity is Validity.VALID:
             return info
     raise _nothing_found()

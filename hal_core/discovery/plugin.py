@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
 from collections.abc import Sequence
@@ -18,29 +19,29 @@ from hal_core.contract import (
     DeviceContext,
     DeviceInfo,
     DeviceUsage,
-    Entry,
     HalError,
     HalWarning,
     LibraryInfo,
     PluginError,
     PluginInfo,
-    Problem,
 )
 
 _Result = TypeVar("_Result")
 
-_ENTRY_HOOKS: dict[type[Problem], str] = {
-    contract.ConvProblem: "hal_conv_entries",
-    contract.SoftmaxProblem: "hal_softmax_entries",
-    contract.PoolProblem: "hal_pool_entries",
-    contract.MatmulProblem: "hal_matmul_entries",
-    contract.ElementwiseProblem: "hal_elementwise_entries",
-}
-
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
-    """An installed plugin, and whether it works here. `reason` and `fix` are for one that fails."""
+    """An installed plugin, from `hal.backends`.
+
+    Attributes:
+        name: As in "cuda:0".
+        package: The distribution that provides it.
+        version: That distribution's.
+        available: Whether it works here.
+        reason: Why not.
+        fix: What its user can do about that.
+        info: What the plugin says about itself; None if it could not be loaded.
+    """
 
     name: str
     package: str | None
@@ -49,7 +50,6 @@ class Backend:
     reason: str | None = None
     fix: str | None = None
     info: PluginInfo | None = None
-    """What the plugin says about itself; None if it could not be loaded."""
 
 
 class Plugin:
@@ -165,13 +165,24 @@ class Plugin:
             "hal_load_kernel", contract.NativeKernel, context=context, code=code, name=name
         )
 
-    def entries(self, context: DeviceContext, problem: Problem) -> list[Entry]:
+    def entries(self, context: DeviceContext, problem: contract.Problem) -> list[contract.Entry]:
         """Return what it offers for a problem, under their full names."""
         if problem.contract_version > self.info.contract_version:
             return []
-        offered = self._listed(_ENTRY_HOOKS[type(problem)], Entry, context=context, problem=problem)
-        offered += self._listed("hal_entries", Entry, context=context, problem=problem)
-        return [replace(entry, name=f"{self.name}:{entry.name}") for entry in offered]
+        return [
+            replace(entry, name=f"{self.name}:{entry.name}")
+            for hook in filter(None, ("hal_entries", problem.version_1_hook))
+            for entry in self._listed(hook, contract.Entry, context=context, problem=problem)
+        ]
+
+    @functools.cached_property
+    def operations(self) -> dict[str, contract.Operation]:
+        """Those that it defines, by their full names."""
+        defined = self._listed("hal_operations", contract.Operation)
+        if len({one.name for one in defined if one.name.isidentifier()}) != len(defined):
+            raise PluginError(f"Plugin {self.name} must give each operation its own identifier.")
+        renamed = [replace(one, name=f"{self.name}:{one.name}") for one in defined]
+        return {one.name: one for one in renamed}
 
     def _enumerate(self) -> tuple[DeviceInfo, ...]:
         found = self._listed("hal_enumerate_devices", DeviceInfo)

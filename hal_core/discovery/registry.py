@@ -11,14 +11,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from hal_core.contract import (
-    DeviceContext,
     DeviceInfo,
     DeviceLostError,
-    Entry,
     HalError,
     HalWarning,
     PluginError,
-    Problem,
 )
 from hal_core.contract.plugin import ENTRY_POINT_GROUP
 from hal_core.discovery.loading import check_plugin, package_of
@@ -26,6 +23,8 @@ from hal_core.discovery.plugin import Backend, Plugin
 
 if TYPE_CHECKING:
     from importlib_metadata import EntryPoint
+
+    from hal_core.contract import DeviceContext, Entry, Problem
 
 DLPACK_CPU = 1
 
@@ -44,10 +43,6 @@ class Registry:
     def __init__(self, entry_points: Iterable[EntryPoint]) -> None:
         self.plugins: list[Plugin] = []
         self.set_aside: list[SetAside] = []
-        self.selected: DeviceInfo | None = None
-        """What `select_device` chose."""
-        self.leased: list[DeviceInfo] = []
-        """The devices that this process has leased, oldest first."""
         disabled = os.environ.get("HAL_DISABLE_PLUGINS", "").lower().replace(",", " ").split()
         by_name: dict[str, list[Plugin]] = defaultdict(list)
         seen: list[object] = []
@@ -154,10 +149,15 @@ def registry() -> Registry:
     if _current is None:
         with _lock:
             if _current is None:
-                import importlib_metadata
-
-                _current = Registry(importlib_metadata.entry_points(group=ENTRY_POINT_GROUP))
+                _current = discover()
     return _current
+
+
+def discover() -> Registry:
+    """Load the plugins that are installed now."""
+    import importlib_metadata
+
+    return Registry(importlib_metadata.entry_points(group=ENTRY_POINT_GROUP))
 
 
 def replace_registry(replacement: Registry | None) -> Registry | None:
@@ -171,7 +171,11 @@ def replace_registry(replacement: Registry | None) -> Registry | None:
 
 
 def backends() -> list[Backend]:
-    """List every installed plugin, with the reason for each that cannot be used."""
+    """List every installed plugin. It never raises for a broken one.
+
+    Returns:
+        A description of each, with the reason and the fix for each that cannot be used.
+    """
     return registry().backends()
 
 

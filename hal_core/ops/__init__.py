@@ -1,1 +1,1 @@
-"""Operations: from a user's arguments to a problem, from a problem to a plan, and its running."""
+"""The public operations: signatures and their manual. Their definitions are in the contract."""

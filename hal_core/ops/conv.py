@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from typing import Any
 
-from hal_core.contract import ConvProblem, Direction, Options, TensorSpec
-from hal_core.ops import checks
-from hal_core.ops.dispatch import Call, Operand, Operator
-from hal_core.ops.geometry import Axes, Geometry, Padding, Sizes, slide
-from hal_core.ops.task import Task
-from hal_core.runtime.layout import Layout, as_flag, as_integer, as_shape
+from hal_core.contract import Call
+from hal_core.contract._arguments import as_shape
+from hal_core.contract.operations import conv as definition
+from hal_core.contract.operations._windows import Padding, Sizes
+from hal_core.planning.dispatch import Operand, Operator
 from hal_core.runtime.stream import Stream
-from hal_core.runtime.tensor import Tensor
+from hal_core.runtime.tensors.tensor import Tensor
+
+GEOMETRY = ("stride", "padding", "dilation", "groups", "layout", "flip")
+_FORWARD = Operator(definition.CONV, "activation", *GEOMETRY)
+_BACKWARD_DATA = Operator(definition.CONV_BACKWARD_DATA, "x_shape", *GEOMETRY)
+_BACKWARD_WEIGHTS = Operator(definition.CONV_BACKWARD_WEIGHTS, "w_shape", *GEOMETRY)
 
 
 def conv(
@@ -34,7 +36,39 @@ def conv(
 ) -> Tensor:
     """Return `activation(conv(x, w) + bias + residual)`, in 1 to 3 dimensions by x's rank.
 
-    It is a cross-correlation unless `flip`. The output lies in memory as x does.
+    For weights that stay the same, `hal.Conv` is faster.
+
+    Args:
+        x: Images of a floating-point type, with any strides: a tensor, a NumPy array or any DLPack
+            object. All operands are on one device.
+        w: The weights, of x's type and rank.
+        bias: One value for each output channel. It may be float32 beside half precision.
+        stride: The window's step: a number, or one for each spatial axis.
+        padding: Zeros round the image: a number; a number or a (before, after) pair for each
+            spatial axis; "valid" for none; "same" for an output of the input's size over the
+            stride, with any odd zero at the end; or "same_lower", with it at the start.
+        dilation: The step between the kernel's taps: a number, or one for each spatial axis.
+        groups: Splits the input and output channels into that many independent convolutions.
+        layout: What the axes mean. With "channels_first" ("NCHW") images are (N, C, ...) and
+            weights (O, C / groups, ...); with "channels_last" ("NHWC") they are (N, ..., C) and
+            (O, ..., C / groups). Strides say how memory lies, and channels last is the fastest.
+        flip: True convolution, with the kernel reversed. The default is cross-correlation.
+        residual: Added before the activation. It has the output's shape.
+        activation: "relu", "relu6", "sigmoid", "tanh", "silu", "gelu" (by erf) or "hardswish".
+        out: Where to write the result. It must not overlap an input.
+        stream: Where the work is queued; by default the device's current stream.
+
+    Returns:
+        `out`, or a new tensor that lies in memory as x does.
+
+    Raises:
+        ArgumentError: Shapes, types or devices disagree, or the geometry is invalid.
+        UnsupportedError: No entry of the device can do it.
+
+    Example:
+        >>> x, w = np.float32([[[1, 2, 3, 4]]]), np.float32([[[1, 1]]])
+        >>> hal.conv(x, w, padding="same").numpy().tolist()
+        [[[3.0, 5.0, 7.0, 4.0]]]
     """
     parameters = (activation, stride, padding, dilation, groups, layout, flip)
     return _FORWARD.run((x, w, bias, residual), parameters, out, stream)
@@ -54,7 +88,32 @@ def conv_backward_data(
     out: Operand | None = None,
     stream: Stream | None = None,
 ) -> Tensor:
-    """Return the gradient of a convolution's input, given that of its output."""
+    """Return the gradient of a convolution's input, which is also a transposed convolution.
+
+    Args:
+        dy: The gradient of its output.
+        w: Its weights.
+        x_shape: The shape of its input.
+        stride: The window's step: a number, or one for each spatial axis.
+        padding: Zeros round the image: a number; a number or a (before, after) pair for each
+            spatial axis; "valid" for none; "same" for an output of the input's size over the
+            stride, with any odd zero at the end; or "same_lower", with it at the start.
+        dilation: The step between the kernel's taps: a number, or one for each spatial axis.
+        groups: Splits the input and output channels into that many independent convolutions.
+        layout: What the axes mean. With "channels_first" ("NCHW") images are (N, C, ...) and
+            weights (O, C / groups, ...); with "channels_last" ("NHWC") they are (N, ..., C) and
+            (O, ..., C / groups). Strides say how memory lies, and channels last is the fastest.
+        flip: True convolution, with the kernel reversed. The default is cross-correlation.
+        out: Where to write the result. It must not overlap an input.
+        stream: Where the work is queued; by default the device's current stream.
+
+    Returns:
+        `out`, or a new tensor of `x_shape` that lies in memory as dy does.
+
+    Raises:
+        ArgumentError: Shapes, types or devices disagree, or the geometry is invalid.
+        UnsupportedError: No entry of the device can do it.
+    """
     parameters = (x_shape, stride, padding, dilation, groups, layout, flip)
     return _BACKWARD_DATA.run((dy, w), parameters, out, stream)
 
@@ -73,7 +132,32 @@ def conv_backward_weights(
     out: Operand | None = None,
     stream: Stream | None = None,
 ) -> Tensor:
-    """Return the gradient of a convolution's weights, given that of its output."""
+    """Return the gradient of a convolution's weights, summed over the batch.
+
+    Args:
+        x: Its input.
+        dy: The gradient of its output.
+        w_shape: The shape of its weights.
+        stride: The window's step: a number, or one for each spatial axis.
+        padding: Zeros round the image: a number; a number or a (before, after) pair for each
+            spatial axis; "valid" for none; "same" for an output of the input's size over the
+            stride, with any odd zero at the end; or "same_lower", with it at the start.
+        dilation: The step between the kernel's taps: a number, or one for each spatial axis.
+        groups: Splits the input and output channels into that many independent convolutions.
+        layout: What the axes mean. With "channels_first" ("NCHW") images are (N, C, ...) and
+            weights (O, C / groups, ...); with "channels_last" ("NHWC") they are (N, ..., C) and
+            (O, ..., C / groups). Strides say how memory lies, and channels last is the fastest.
+        flip: True convolution, with the kernel reversed. The default is cross-correlation.
+        out: Where to write the result. It must not overlap an input.
+        stream: Where the work is queued; by default the device's current stream.
+
+    Returns:
+        `out`, or a new tensor of `w_shape` that lies in memory as x does.
+
+    Raises:
+        ArgumentError: Shapes, types or devices disagree, or the geometry is invalid.
+        UnsupportedError: No entry of the device can do it.
+    """
     parameters = (w_shape, stride, padding, dilation, groups, layout, flip)
     return _BACKWARD_WEIGHTS.run((x, dy), parameters, out, stream)
 
@@ -89,131 +173,32 @@ def conv_output_shape(
     layout: str = "channels_first",
     flip: bool = False,
 ) -> tuple[int, ...]:
-    """Return the shape of a convolution's output. It needs no device."""
-    call = Call("conv_output_shape", None, Options())
+    """Work out the shape of a convolution's output. It needs no device.
+
+    Args:
+        x_shape: The shape of its input.
+        w_shape: The shape of its weights.
+        stride: The window's step: a number, or one for each spatial axis.
+        padding: Zeros round the image: a number; a number or a (before, after) pair for each
+            spatial axis; "valid" for none; "same" for an output of the input's size over the
+            stride, with any odd zero at the end; or "same_lower", with it at the start.
+        dilation: The step between the kernel's taps: a number, or one for each spatial axis.
+        groups: Splits the input and output channels into that many independent convolutions.
+        layout: What the axes mean. With "channels_first" ("NCHW") images are (N, C, ...) and
+            weights (O, C / groups, ...); with "channels_last" ("NHWC") they are (N, ..., C) and
+            (O, ..., C / groups). Strides say how memory lies, and channels last is the fastest.
+        flip: True convolution, with the kernel reversed. The default is cross-correlation.
+
+    Returns:
+        The sizes, in the order of `layout`.
+
+    Raises:
+        ArgumentError: The shapes disagree, or the geometry is invalid.
+
+    Example:
+        >>> hal.conv_output_shape((1, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3)
+        (1, 64, 112, 112)
+    """
     shapes = as_shape(x_shape, "x_shape"), as_shape(w_shape, "w_shape")
-    return Shapes(call, *shapes, stride, padding, dilation, groups, layout, flip).y_shape
-
-
-class Shapes:
-    """A convolution's checked geometry. Shapes are in the user's order."""
-
-    def __init__(
-        self,
-        call: Call,
-        x_shape: tuple[int, ...],
-        w_shape: tuple[int, ...],
-        stride: Any,
-        padding: Any,
-        dilation: Any,
-        groups: Any,
-        layout: Any,
-        flip: Any,
-    ) -> None:
-        self._call = call
-        self.axes = axes = Axes(call, layout, "x", x_shape)
-        if len(w_shape) != len(x_shape):
-            raise call.error(f"x has shape {x_shape} and w {w_shape}; they need as many axes.")
-        x, w = axes.inner_shape(x_shape), axes.inner_shape(w_shape)
-        self.groups = groups = as_integer(groups, f"{call.name}: groups")
-        if 0 in w[:2] or groups < 1 or w[0] % groups:
-            raise call.error(
-                f"w has shape {w_shape} and groups is {groups}, but w must have channels, and "
-                "groups must be a positive divisor of its output channels."
-            )
-        if x[1] != w[1] * groups:
-            other = "channels_first" if axes.channels_last else "channels_last"
-            raise call.error(
-                f"x has {x[1]} channels, but w {w_shape} with groups={groups} expects "
-                f'{w[1] * groups}. If x is {other.replace("_", "-")}, pass layout="{other}".'
-            )
-        self.flip = as_flag(flip, f"{call.name}: flip") and max(w[2:]) > 1
-        self.geometry: Geometry = slide(call, x[2:], w[2:], stride, padding, dilation)
-        self.y_shape = axes.user_shape((x[0], w[0], *self.geometry.sizes))
-
-    def check_like_y(self, name: str, operand: Layout | None) -> None:
-        """Check the shape of a residual or a gradient."""
-        if operand is not None and operand.spec.shape != self.y_shape:
-            raise self._call.error(
-                f"{name} has shape {operand.spec.shape}, but this geometry gives an output of "
-                f"shape {self.y_shape}."
-            )
-
-    def task(self, output: Layout, operands: dict[str, Layout | None], **fields: Any) -> Task:
-        """Return the task for operands that are named and ordered as the problem has them."""
-        if not output.nbytes:
-            return Task(output)
-        given: dict[str, TensorSpec | None] = {
-            name: None
-            if layout is None
-            else layout.spec
-            if name == "bias"
-            else self.axes.spec(layout)
-            for name, layout in operands.items()
-        }
-        if not self.y_shape[0]:
-            return Task(output, shortcut=functools.partial(checks.empty_sum, list(given.values())))
-        staged = {
-            name: checks.contiguous(spec) if name == "bias" else checks.forwards(spec)
-            for name, spec in given.items()
-        }
-        problem = ConvProblem(
-            **staged,
-            **fields,
-            stride=self.geometry.stride,
-            padding=self.geometry.padding,
-            dilation=self.geometry.dilation,
-            groups=self.groups,
-            flip=self.flip,
-            options=self._call.options,
-        )
-        return Task(output, problem, tuple(given.values()), tuple(staged.values()))
-
-
-def describe_forward(
-    call: Call,
-    x: Layout,
-    w: Layout,
-    bias: Layout | None,
-    residual: Layout | None,
-    activation: Any,
-    *geometry: Any,
-    constant_weights: bool = False,
-) -> Task:
-    """Check a forward convolution."""
-    shapes = Shapes(call, x.spec.shape, w.spec.shape, *geometry)
-    dtype = checks.common_float(call, x=x, w=w, residual=residual)
-    checks.check_bias(call, bias, w.spec.shape[0], dtype)
-    shapes.check_like_y("residual", residual)
-    activation = checks.as_activation(call, activation)
-    y = checks.output_of(call, x, shapes.y_shape, dtype, shapes.axes.order_like(x))
-    operands = {"x": x, "w": w, "bias": bias, "residual": residual, "y": y}
-    return shapes.task(y, operands, activation=activation, constant_weights=constant_weights)
-
-
-def _describe_backward_data(
-    call: Call, dy: Layout, w: Layout, x_shape: Any, *geometry: Any
-) -> Task:
-    x_shape = as_shape(x_shape, f"{call.name}: x_shape")
-    shapes = Shapes(call, x_shape, w.spec.shape, *geometry)
-    shapes.check_like_y("dy", dy)
-    dtype = checks.common_float(call, dy=dy, w=w)
-    dx = checks.output_of(call, dy, x_shape, dtype, shapes.axes.order_like(dy))
-    return shapes.task(dx, {"y": dy, "w": w, "x": dx}, direction=Direction.BACKWARD_DATA)
-
-
-def _describe_backward_weights(
-    call: Call, x: Layout, dy: Layout, w_shape: Any, *geometry: Any
-) -> Task:
-    w_shape = as_shape(w_shape, f"{call.name}: w_shape")
-    shapes = Shapes(call, x.spec.shape, w_shape, *geometry)
-    shapes.check_like_y("dy", dy)
-    dtype = checks.common_float(call, x=x, dy=dy)
-    dw = checks.output_of(call, x, w_shape, dtype, shapes.axes.order_like(x))
-    return shapes.task(dw, {"x": x, "y": dy, "w": dw}, direction=Direction.BACKWARD_WEIGHTS)
-
-
-FORWARD_INPUTS = ("x", "w", "bias", "residual")
-_FORWARD = Operator("conv", describe_forward, FORWARD_INPUTS, optional=FORWARD_INPUTS[2:])
-_BACKWARD_DATA = Operator("conv_backward_data", _describe_backward_data, ("dy", "w"))
-_BACKWARD_WEIGHTS = Operator("conv_backward_weights", _describe_backward_weights, ("x", "dy"))
+    geometry = stride, padding, dilation, groups, layout, flip
+    return definition.Shapes(Call("conv_output_shape"), *shapes, *geometry).y_shape

@@ -7,36 +7,84 @@ from typing import Any
 
 import numpy as np
 
-from hal_core.contract import ArgumentError, ElementwiseKind, ElementwiseProblem
-from hal_core.contract.toolkit import merge_axes
-from hal_core.ops import checks
-from hal_core.ops.dispatch import Call, Operand, Operator
-from hal_core.ops.task import Task
-from hal_core.runtime.dtypes import as_dtype
-from hal_core.runtime.layout import Layout
+from hal_core.contract import ArgumentError
+from hal_core.contract.operations.elementwise import ACTIVATE, ADD, COPY, MULTIPLY
+from hal_core.planning.dispatch import Operand, Operator
 from hal_core.runtime.stream import Stream
-from hal_core.runtime.tensor import Tensor
+from hal_core.runtime.tensors.tensor import Tensor
+
+# Numbers are apart from tensors, so that ever new ones cannot push out the others' plans.
+_ADD, _ADD_NUMBER = Operator(ADD), Operator(ADD, "scalar")
+_MULTIPLY, _MULTIPLY_NUMBER = Operator(MULTIPLY), Operator(MULTIPLY, "scalar")
+_ACTIVATE = Operator(ACTIVATE, "name")
+_COPY = Operator(COPY, "dtype", "order")
 
 
 def add(
     a: Operand, b: Operand, *, out: Operand | None = None, stream: Stream | None = None
 ) -> Tensor:
-    """Return `a + b`, with NumPy's broadcasting. `b` may be a number, and `out` an input."""
+    """Return `a + b`.
+
+    Args:
+        a: Floating-point data, with any strides.
+        b: Data of the same type, or a number. The shapes broadcast, as in NumPy.
+        out: Where to write the result. It may be exactly an input.
+        stream: Where the work is queued; by default the device's current stream.
+
+    Returns:
+        `out`, or a new tensor that lies in memory as the first full-sized input does.
+
+    Raises:
+        ArgumentError: Shapes, types or devices disagree.
+        UnsupportedError: No entry of the device can do it.
+
+    Example:
+        >>> hal.add(np.float32([[1], [2]]), np.float32([10, 20])).numpy().tolist()
+        [[11.0, 21.0], [12.0, 22.0]]
+    """
     return _binary(_ADD, _ADD_NUMBER, a, b, out, stream)
 
 
 def multiply(
     a: Operand, b: Operand, *, out: Operand | None = None, stream: Stream | None = None
 ) -> Tensor:
-    """Return `a * b`, with NumPy's broadcasting. `b` may be a number, and `out` an input."""
+    """Return `a * b`, element by element.
+
+    Args:
+        a: Floating-point data, with any strides.
+        b: Data of the same type, or a number. The shapes broadcast, as in NumPy.
+        out: Where to write the result. It may be exactly an input.
+        stream: Where the work is queued; by default the device's current stream.
+
+    Returns:
+        `out`, or a new tensor that lies in memory as the first full-sized input does.
+
+    Raises:
+        ArgumentError: Shapes, types or devices disagree.
+        UnsupportedError: No entry of the device can do it.
+    """
     return _binary(_MULTIPLY, _MULTIPLY_NUMBER, a, b, out, stream)
 
 
 def activate(
     x: Operand, name: str, *, out: Operand | None = None, stream: Stream | None = None
 ) -> Tensor:
-    """Apply relu, relu6, sigmoid, tanh, silu, gelu or hardswish. `out` may be exactly `x`."""
-    return _ACTIVATE.run_simple(x, name, out, stream)
+    """Apply an activation to each element. NaN stays NaN.
+
+    Args:
+        x: Floating-point data, with any strides.
+        name: "relu", "relu6", "sigmoid", "tanh", "silu", "gelu" (by erf) or "hardswish".
+        out: Where to write the result. It may be exactly an input.
+        stream: Where the work is queued; by default the device's current stream.
+
+    Returns:
+        `out`, or a new tensor that lies in memory as x does.
+
+    Raises:
+        ArgumentError: There is no such activation, or the type is not a floating-point one.
+        UnsupportedError: No entry of the device can do it.
+    """
+    return _ACTIVATE.run((x, None), (name,), out, stream)
 
 
 def copy(
@@ -47,9 +95,26 @@ def copy(
     out: Operand | None = None,
     stream: Stream | None = None,
 ) -> Tensor:
-    """Return a dense copy, of type `dtype`, else `out`'s, else x's.
+    """Copy a tensor on its device, changing its type or its order in memory.
 
-    Its axes lie in memory as x's do, or in row-major order with `order="C"`.
+    Args:
+        x: Data of any type, with any strides.
+        dtype: The copy's type; by default `out`'s, or else x's. Values in its range convert as
+            with NumPy's `astype`.
+        order: "K" keeps the order of the axes in memory, and "C" makes it contiguous.
+        out: Where to write the result. It may be exactly an input.
+        stream: Where the work is queued; by default the device's current stream.
+
+    Returns:
+        `out`, or a new dense tensor.
+
+    Raises:
+        ArgumentError: The type or the order is unknown, or `out` has another shape.
+        UnsupportedError: No entry of the device can do it.
+
+    Example:
+        >>> hal.copy(np.float32([1.5, -2.5]), "int8").numpy().tolist()
+        [1, -2]
     """
     return _COPY.run((x, None), (dtype, order), out, stream)
 
@@ -59,65 +124,13 @@ def _binary(tensors: Operator, number: Operator, a: Any, b: Any, out: Any, strea
         return tensors.run((a, b), (), out, stream)
     try:
         # As text, because 0.0 equals -0.0 and NaN equals nothing.
-        return number.run_simple(a, float(b).hex(), out, stream)
+        return number.run((a, None), (repr(float(b)),), out, stream)
     except OverflowError:
-        raise ArgumentError(f"{number.name}: b is too large for any floating-point type.") from None
+        name = number.operation.name
+        raise ArgumentError(f"{name}: b is too large for any floating-point type.") from None
 
 
 def _is_number(value: object) -> bool:
     if isinstance(value, numbers.Real):
         return True
     return isinstance(value, np.generic) and value.dtype.name == "bfloat16"
-
-
-def _describe_binary(call: Call, a: Layout, b: Layout | None, number: str | None = None) -> Task:
-    dtype = checks.common_float(call, a=a, b=b)
-    shape = checks.broadcast_shape(call, a.spec.shape, b.spec.shape if b else (), "the shapes")
-    order = next((x.order for x in (a, b) if x is not None and x.spec.shape == shape), None)
-    y = checks.output_of(call, a, shape, dtype, order)
-    scalar = None if number is None else float.fromhex(number)
-    return _task(call, ElementwiseKind(call.name), a, b, y, scalar=scalar)
-
-
-def _describe_activate(call: Call, x: Layout, absent: None, name: Any) -> Task:
-    y = checks.output_of(call, x, x.spec.shape, checks.common_float(call, x=x), x.order)
-    activation = checks.as_activation(call, name, optional=False)
-    return _task(call, ElementwiseKind.ACTIVATE, x, None, y, activation=activation)
-
-
-def _describe_copy(call: Call, x: Layout, absent: None, dtype: Any, order: Any) -> Task:
-    if not isinstance(order, str) or order not in ("K", "C"):
-        raise call.error(f'the order is {order!r}, but must be "K" (keep) or "C" (row-major).')
-    dtype = (call.out or x).spec.dtype if dtype is None else as_dtype(dtype)
-    y = checks.output_of(call, x, x.spec.shape, dtype, x.order if order == "K" else None)
-    return _task(call, ElementwiseKind.COPY, x, None, y)
-
-
-def _task(
-    call: Call, kind: ElementwiseKind, a: Layout, b: Layout | None, y: Layout, **fields: Any
-) -> Task:
-    if not y.nbytes:
-        return Task(y)
-    given = tuple(None if layout is None else layout.spec for layout in (a, b, y))
-    staged = given if kind is ElementwiseKind.COPY else tuple(map(checks.forwards, given))
-    specs = merge_axes([checks.broadcast(spec, y.spec.shape) for spec in staged if spec])
-    problem = ElementwiseProblem(
-        kind=kind,
-        a=specs[0],
-        b=specs[1] if b else None,
-        y=specs[-1],
-        options=call.options,
-        **fields,
-    )
-    return Task(y, problem, given, staged)
-
-
-_ADD = Operator("add", _describe_binary, ("a", "b"), in_place=True)
-_MULTIPLY = Operator("multiply", _describe_binary, ("a", "b"), in_place=True)
-# Apart from the others, so that ever new numbers cannot push out their plans.
-_ADD_NUMBER = Operator("add", _describe_binary, ("a", "b"), optional=("b",), in_place=True)
-_MULTIPLY_NUMBER = Operator(
-    "multiply", _describe_binary, ("a", "b"), optional=("b",), in_place=True
-)
-_ACTIVATE = Operator("activate", _describe_activate, ("x", "b"), optional=("b",), in_place=True)
-_COPY = Operator("copy", _describe_copy, ("x", "b"), optional=("b",), in_place=True)

@@ -1,4 +1,5 @@
 """Devices, tensors, streams and the ordering between them.
 
-The classes here are public, and their underscored members are shared within the core.
+The public classes are facades. Each has one private attribute for the object behind it, and the
+folders below work on those objects alone.
 """

@@ -1,74 +1,74 @@
-"""A device, which makes the other objects."""
+"""A device as users hold it. It makes the other objects, and the floors below do the work."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from hal_core.contract import (
-    ArgumentError,
-    BoundedCache,
-    DeviceInfo,
-    DeviceUsage,
-    LaunchConfig,
-    LaunchLimits,
-    NativeStream,
-    PriorityRange,
-)
+from hal_core.contract import DeviceInfo, DeviceUsage, LaunchConfig, LaunchLimits, PriorityRange
+from hal_core.contract._arguments import as_flag, as_shape
+from hal_core.contract._arrays import as_dtype
 from hal_core.discovery import lookup
 from hal_core.discovery.plugin import Plugin
-from hal_core.discovery.registry import DLPACK_CPU, Registry, registry
-from hal_core.runtime import foreign, host, host_copies, process, transfer
-from hal_core.runtime.capturing import forbid_during_capture
-from hal_core.runtime.dtypes import as_dtype
-from hal_core.runtime.event import deadline_after, wait_for_lanes
-from hal_core.runtime.kernels import Kernel
-from hal_core.runtime.layout import as_flag, as_shape, dense_layout
-from hal_core.runtime.opened import OpenDevice
-from hal_core.runtime.ordering import ORDER
-from hal_core.runtime.pool import lift_quarantine
-from hal_core.runtime.stream import LaneGroup, Stream
-from hal_core.runtime.stream_settings import StreamKind, resolve_kind, resolve_priority
-from hal_core.runtime.tensor import Tensor, new_tensor
-
-_DLPACK_CUDA = 2
+from hal_core.discovery.registry import registry
+from hal_core.runtime.copies import assigning, on_device, with_host
+from hal_core.runtime.engine import process
+from hal_core.runtime.engine.device_state import DeviceState
+from hal_core.runtime.engine.launching import Launcher
+from hal_core.runtime.engine.ordering import ORDER_LOCK
+from hal_core.runtime.engine.pool import lift_quarantine
+from hal_core.runtime.interop.importing import as_array
+from hal_core.runtime.kernel import Kernel, native_kernel
+from hal_core.runtime.stream import Stream, stream_state
+from hal_core.runtime.streams.recording import forbid_during_capture
+from hal_core.runtime.streams.settings import resolve_kind, resolve_priority
+from hal_core.runtime.streams.state import STREAMS, StreamState, new_stream, stream_for
+from hal_core.runtime.streams.waiting import deadline_after, wait_for_queues
+from hal_core.runtime.tensors.foreign import wrap_pointer
+from hal_core.runtime.tensors.layout import dense_layout
+from hal_core.runtime.tensors.tensor import Tensor
+from hal_core.runtime.tensors.view import new_view
 
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryStats:
-    """The bytes that this process holds through hal on one device."""
+    """The bytes that this process holds through hal on one device, from `Device.memory_stats`.
+
+    Attributes:
+        in_use: Held by tensors, graphs and workspaces.
+        cached: Kept for reuse; `empty_cache` gives it back.
+        reserved: Taken from the driver: the sum of those two.
+        peak_in_use: The most that `in_use` has been.
+        peak_reserved: The most that `reserved` has been.
+        workspace: The streams' share of `in_use`.
+        pinned: Pinned host memory, in use or cached.
+    """
 
     in_use: int
-    """By tensors, graphs and workspaces."""
     cached: int
-    """Kept for reuse; `empty_cache` gives it back."""
     reserved: int
-    """Taken from the driver: the sum of those two."""
     peak_in_use: int
     peak_reserved: int
     workspace: int
-    """The streams' share of `in_use`."""
     pinned: int
-    """Pinned host memory, in use or cached."""
 
 
 class Device:
-    """One device, from `hal.device` or `hal.devices`. Its context is made at its first use."""
+    """One device, from `hal.device`, `hal.devices` or a lease.
+
+    Its context is made at its first use. If a fault kills that, every method that needs it raises
+    DeviceLostError from then on.
+
+    Attributes:
+        info: Its name, UUID and sizes.
+    """
 
     def __init__(self, info: DeviceInfo, plugin: Plugin) -> None:
         self.info = info
         self._plugin = plugin
-        self._opened: OpenDevice | None = None
+        self._state: DeviceState | None = None
         self._default_stream: Stream | None = None
-        self._own_stream: Stream | None = None
-        self._borrowed: BoundedCache[int, LaneGroup] = BoundedCache(64)
-        self._current: ContextVar[tuple[Stream, Any] | None] = ContextVar(str(info), default=None)
-        """The innermost `with stream:`, and what was current before it."""
-        self._is_host = plugin.info.dlpack_device_type == DLPACK_CPU
-        self._speaks_cuda_protocols = plugin.info.dlpack_device_type == _DLPACK_CUDA
 
     def __str__(self) -> str:
         return str(self.info)
@@ -80,7 +80,11 @@ class Device:
         return device, (self.info.uuid,)
 
     def usage(self) -> DeviceUsage:
-        """Measure its load now. What is unknown is None."""
+        """Measure its load now, without making a context.
+
+        Returns:
+            Its free memory, utilization and processes. What is unknown is None.
+        """
         return self._plugin.usage(self.info)
 
     @property
@@ -91,102 +95,156 @@ class Device:
     @property
     def priority_range(self) -> PriorityRange:
         """Its stream priorities. A smaller number is more urgent."""
-        return self._open().priority_range
+        return device_state(self).priority_range
 
     @property
     def default_stream(self) -> Stream:
         """The vendor's own default stream. On the CPU it runs work in the calling thread."""
-        if self._default_stream is None:
-            opened = self._open()
-            priority = opened.priority_range.default
-
-            def create() -> NativeStream:
-                with opened.active():
-                    return opened.context.default_stream() or opened.create_stream(priority)
-
-            with process.SETUP:
-                self._default_stream = self._default_stream or Stream(
-                    self, LaneGroup(opened, create, shared=True), priority, StreamKind.IN_ORDER
-                )
+        self._default_stream = self._default_stream or Stream(STREAMS[device_state(self)].default)
         return self._default_stream
 
     @property
     def current_stream(self) -> Stream:
         """The stream of the innermost `with stream:` in this thread or task, else the default."""
-        return self._stream_or_current(None)
+        entered = STREAMS[device_state(self)].entered.get()
+        return self.default_stream if entered is None else entered[1]
 
     def stream(
         self, *, priority: str | int = "default", kind: str = "default", profiling: bool = False
     ) -> Stream:
-        """Create an asynchronous stream."""
-        resolved_kind = resolve_kind(kind)
-        opened = self._open()
-        number = resolve_priority(priority, opened.priority_range, self)
-        opened.close_dropped_lanes()
-        create = functools.partial(opened.create_stream, number)
-        return Stream(
-            self,
-            LaneGroup(opened, create, profiling=as_flag(profiling, "profiling")),
-            number,
-            resolved_kind,
-        )
+        """Create an asynchronous stream.
+
+        Args:
+            priority: "min", "default", "max", or a number within `priority_range`.
+            kind: "default" or "in_order"; or "out_of_order", on which independent work overlaps.
+            profiling: Keep each operation's time, for `Stream.profile`.
+
+        Returns:
+            The stream. It is released when it is closed, or dropped and idle.
+
+        Raises:
+            ArgumentError: The priority or the kind is none of those.
+        """
+        resolved_kind, state = resolve_kind(kind), device_state(self)
+        number = resolve_priority(priority, state.priority_range, self)
+        return Stream(new_stream(state, number, resolved_kind, as_flag(profiling, "profiling")))
 
     def borrow_stream(self, obj: object) -> Stream:
-        """Use another library's stream, or a native handle that the caller keeps valid."""
+        """Queue work on another library's stream.
+
+        Args:
+            obj: A PyTorch, CuPy or cuda.core stream, or a native handle that you keep valid.
+
+        Returns:
+            A stream for it. Closing that leaves the library's own alive.
+
+        Raises:
+            ArgumentError: It is no stream of this device.
+            UnsupportedError: The backend cannot borrow streams.
+        """
         if isinstance(obj, Stream):
-            return self._stream_or_current(obj)
-        opened = self._open()
-        with opened.active():
-            handle = opened.context.stream_handle(obj)
-        if handle == self.default_stream.handle:
-            return self.default_stream
-        group = self._borrowed.get(handle)
-        if group is None:
-
-            def create(owner: object = obj) -> NativeStream:  # Holding it keeps the handle valid.
-                with opened.active():
-                    return opened.context.borrow_stream(handle)
-
-            opened.close_dropped_lanes()
-            group = self._borrowed.put(handle, LaneGroup(opened, create, shared=True))
-        priority = group.lanes[0].native.priority
-        priority = opened.priority_range.default if priority is None else priority
-        return Stream(self, group, priority, StreamKind.IN_ORDER)
+            self._stream(obj)
+            return obj
+        streams = STREAMS[device_state(self)]
+        borrowed = streams.borrow(obj)
+        return self.default_stream if borrowed is streams.made_default else Stream(borrowed)
 
     def synchronize(self, timeout: float | None = None) -> None:
-        """Wait for every stream. Without a time-out, wait for other libraries' work too."""
-        deadline = deadline_after(timeout)
+        """Wait for every stream.
+
+        Args:
+            timeout: The most seconds to wait. With None it waits for other libraries' work too.
+
+        Raises:
+            WaitTimeoutError: The time ran out. The work goes on.
+            BackendError: Some of the work failed. Each failure is raised once.
+            CaptureError: The caller is capturing a graph.
+        """
+        deadline, state = deadline_after(timeout), device_state(self)
         forbid_during_capture("Waiting for a device")
-        opened = self._open()
-        wait_for_lanes(opened, opened.all_lanes(), deadline)
+        wait_for_queues(state, state.all_queues(), deadline)
         if deadline is None:
-            lift_quarantine(opened, [opened.pool, opened.pinned_pool])
-        opened.close_dropped_lanes()
+            lift_quarantine(state, [state.pool, state.pinned_pool])
+        state.close_dropped_queues()
 
     def tensor(self, array: Any, dtype: Any = None, *, stream: Stream | None = None) -> Tensor:
-        """Copy an array from the host, keeping the order of its axes in memory.
+        """Copy an array to this device, keeping the order of its axes in memory.
 
-        The source may be reused on return.
+        Args:
+            array: Anything that NumPy can read, or a tensor. It may be reused on return.
+            dtype: The tensor's type; by default the array's.
+            stream: Where the copy is queued; by default the current stream.
+
+        Returns:
+            A new tensor.
+
+        Raises:
+            ArgumentError: It holds no real numbers, or some that an integer `dtype` cannot.
+            OutOfMemoryError: It does not fit.
+
+        Example:
+            >>> hal.device("cpu").tensor([1, 2], "float16")
+            Tensor(shape=(2,), dtype=float16, device=cpu:0)
         """
-        return transfer.tensor_from(self, array, dtype, self._stream_or_current(stream))
+        state = self._stream(stream)
+        forbid_during_capture("A copy from the host", state.recording)
+        return Tensor(assigning.from_array(as_array(array, "tensor: the array"), dtype, state))
 
     def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> Tensor:
-        """Allocate a contiguous tensor with undefined contents."""
-        layout = dense_layout(self, as_shape(shape), as_dtype(dtype))
-        self._open().check()
+        """Allocate a tensor with undefined contents.
+
+        Args:
+            shape: Its sizes.
+            dtype: bool, an integer type, float16, bfloat16, float32 or float64.
+
+        Returns:
+            A contiguous tensor.
+
+        Raises:
+            ArgumentError: The shape or the type is invalid.
+            OutOfMemoryError: It does not fit.
+        """
+        layout = dense_layout(device_state(self), as_shape(shape), as_dtype(dtype))
+        layout.device.check()
         # An idle block, since nothing says which stream will use it first.
-        return new_tensor(layout, None)
+        return Tensor(new_view(layout, None))
 
     def zeros(
         self, shape: int | Sequence[int], dtype: Any = "float32", *, stream: Stream | None = None
     ) -> Tensor:
-        """Allocate a contiguous tensor of zeros."""
-        layout = dense_layout(self, as_shape(shape), as_dtype(dtype))
-        return transfer.zeros(layout, self._stream_or_current(stream))
+        """Allocate a tensor of zeros.
+
+        Args:
+            shape: Its sizes.
+            dtype: bool, an integer type, float16, bfloat16, float32 or float64.
+            stream: Where the filling is queued; by default the current stream.
+
+        Returns:
+            A contiguous tensor.
+
+        Raises:
+            ArgumentError: The shape or the type is invalid.
+            OutOfMemoryError: It does not fit.
+        """
+        layout = dense_layout(device_state(self), as_shape(shape), as_dtype(dtype))
+        return Tensor(on_device.zeros(layout, self._stream(stream)))
 
     def pinned(self, shape: int | Sequence[int], dtype: Any = "float32") -> Tensor:
-        """Allocate a tensor on the CPU that this device can copy asynchronously."""
-        return host_copies.pinned(self, dense_layout(self._host, as_shape(shape), as_dtype(dtype)))
+        """Allocate host memory that this device can copy while it does other work.
+
+        Args:
+            shape: Its sizes.
+            dtype: Its type.
+
+        Returns:
+            A contiguous tensor on the CPU, with undefined contents. `numpy(copy=False)` shares it.
+
+        Raises:
+            ArgumentError: The shape or the type is invalid.
+            OutOfMemoryError: No more memory can be pinned.
+        """
+        layout = dense_layout(process.host_device(registry()), as_shape(shape), as_dtype(dtype))
+        return Tensor(with_host.pinned(device_state(self), layout))
 
     def wrap(
         self,
@@ -197,16 +255,35 @@ class Device:
         strides: Sequence[int] | None = None,
         owner: object = None,
     ) -> Tensor:
-        """Use memory at an address as a tensor. `owner` lives until the work on it has ended."""
-        return foreign.wrap_pointer(self, pointer, shape, dtype, strides, owner)
+        """Use memory at an address as a tensor. That the address is valid is your promise.
+
+        Args:
+            pointer: The address of the first element, on this device.
+            shape: The sizes.
+            dtype: The elements' type.
+            strides: In bytes; by default contiguous.
+            owner: Kept alive until the tensor is dropped and the work on it has ended.
+
+        Returns:
+            A tensor that shares the memory.
+
+        Raises:
+            ArgumentError: The range is misaligned, or can be seen not to be this device's.
+            UnsupportedError: The backend's memory has no addresses.
+        """
+        return Tensor(wrap_pointer(device_state(self), pointer, shape, dtype, strides, owner))
 
     def memory_stats(self) -> MemoryStats:
-        """Count what this process holds here."""
-        opened = self._open()
-        pool = opened.pool
-        with ORDER:
+        """Count what this process holds here.
+
+        Returns:
+            The bytes in use, cached and reserved, with their peaks.
+        """
+        state = device_state(self)
+        pool = state.pool
+        with ORDER_LOCK:
             pool.collect()
-            workspaces = [lane.workspace for lane in opened.lanes]
+            workspaces = [queue.workspace for queue in state.queues]
             return MemoryStats(
                 in_use=pool.in_use,
                 cached=pool.reserved - pool.in_use,
@@ -214,90 +291,119 @@ class Device:
                 peak_in_use=pool.peak_in_use,
                 peak_reserved=pool.peak_reserved,
                 workspace=sum(workspace.block.size for workspace in workspaces if workspace),
-                pinned=opened.pinned_pool.reserved,
+                pinned=state.pinned_pool.reserved,
             )
 
     def empty_cache(self) -> None:
         """Give idle cached memory, and idle workspaces, back to the driver."""
-        opened = self._open()
-        opened.close_dropped_lanes()
-        for lane in opened.all_lanes():
-            lane.release_workspace()
-        opened.pool.empty()
-        opened.pinned_pool.empty()
+        state = device_state(self)
+        state.close_dropped_queues()
+        for queue in state.all_queues():
+            queue.release_workspace()
+        state.pool.empty()
+        state.pinned_pool.empty()
 
     @property
     def launch_limits(self) -> LaunchLimits:
-        """What a kernel launch may ask for now."""
-        return self._open().launcher.limits()
+        """What a kernel launch may ask for now. UnsupportedError if it launches no kernels."""
+        return Launcher(device_state(self)).limits()
 
     def launch_config(
         self, items: int, *, kernel: Kernel | None = None, cooperative: bool = False
     ) -> LaunchConfig:
-        """Size a launch that is legal here and covers every item."""
-        if kernel is not None and not (isinstance(kernel, Kernel) and kernel.device is self):
-            raise ArgumentError(f"launch_config: {kernel!r} is not a kernel of {self}.")
-        native = None if kernel is None else kernel._native
-        return self._open().launcher.launch_config(items, native, cooperative)
+        """Size a launch.
+
+        Args:
+            items: How many pieces of work there are, from 0 to 2**63 - 1.
+            kernel: The kernel to be launched, whose own needs are then allowed for.
+            cooperative: All workers must run at the same time.
+
+        Returns:
+            A configuration that is legal here and covers every item.
+
+        Raises:
+            ArgumentError: `items` is out of range, or the kernel is another device's.
+            UnsupportedError: The backend launches no kernels.
+        """
+        native = None if kernel is None else native_kernel(kernel, self)
+        return Launcher(device_state(self)).launch_config(items, native, cooperative)
 
     def kernel(self, code: object, name: str) -> Kernel:
-        """Load a kernel from the vendor's own form of code."""
-        return Kernel(self, name, self._open().launcher.load_kernel(code, name))
+        """Load a kernel of your own.
 
-    @property
-    def _host(self) -> Device:
-        return host_device(registry())
+        Args:
+            code: In the vendor's own form, such as CUDA C++, OpenCL C or, for the CPU, LLVM IR.
+            name: The function in it.
 
-    def _open(self) -> OpenDevice:
-        if self._opened is None:
-            with process.SETUP:
-                self._opened = self._opened or process.open_device(self.info, self._plugin)
-        return self._opened
+        Returns:
+            The kernel, which a call launches.
 
-    def _stream_or_current(self, stream: object) -> Stream:
-        if stream is None:
-            entered = self._current.get()
-            return (self._default_stream or self.default_stream) if entered is None else entered[0]
-        if not isinstance(stream, Stream):
-            raise ArgumentError(
-                f"The stream is {stream!r}, but must be from `device.stream()`. For another "
-                "library's stream, use `device.borrow_stream`."
-            )
-        if stream._device is not self:
-            raise ArgumentError(f"The stream is on {stream.device}, but the work is on {self}.")
-        return stream
+        Raises:
+            ArgumentError: The code does not compile, or lacks the name.
+            UnsupportedError: The backend cannot load kernels.
+        """
+        return Kernel(self, device_state(self), code, name)
 
-    def _transfer_stream(self) -> Stream:
-        """Return the stream for copies that must not queue behind the user's other work."""
-        if self._own_stream is None:
-            self._own_stream = self.stream(priority="max")
-        return self._own_stream
+    def _stream(self, stream: Stream | None) -> StreamState:
+        return stream_for(device_state(self), stream_state(stream))
 
 
 _devices: dict[tuple[Plugin, DeviceInfo], Device] = {}
 
 
-def device_for(info: DeviceInfo) -> Device:
-    """Return the one Device of an enumerated device."""
-    key = (host.PLUGIN if info is host.HOST_INFO else registry().owner(info), info)
-    return _devices.get(key) or _devices.setdefault(key, Device(info, key[0]))
+def device_state(device: Device) -> DeviceState:
+    """Return the state behind a device, opening it if need be."""
+    device._state = device._state or process.open_device(device._plugin, device.info)
+    return device._state
 
 
-@functools.lru_cache(maxsize=8)
-def host_device(plugins: Registry) -> Device:
-    """Return the device that NumPy arrays are on: the CPU plugin's, if that is installed."""
-    return device_for((*plugins.dlpack_devices(DLPACK_CPU), host.HOST_INFO)[0])
+def facade(state: DeviceState) -> Device:
+    """Return the Device in front of a state."""
+    found: Device = state.facade or _device_for(state.plugin, state.info)
+    state.facade = found
+    return found
+
+
+def _device_for(plugin: Plugin, info: DeviceInfo) -> Device:
+    return _devices.get((plugin, info)) or _devices.setdefault((plugin, info), Device(info, plugin))
 
 
 def device(spec: Device | DeviceInfo | str | int = "auto") -> Device:
-    """Return a device by name ("cuda:1"), backend, index or UUID. It takes no lease."""
+    """Return a device. It takes no lease, and makes no context yet.
+
+    Args:
+        spec: A name such as "cuda:1", a backend such as "cpu", an index among the best backend's
+            devices (-1 is the CPU), a UUID, or "auto". That is `select_device`'s choice, else
+            HAL_DEVICE, else this process's first lease, else the best device.
+
+    Returns:
+        The same object for the same device, every time.
+
+    Raises:
+        DeviceNotFoundError: It is absent or unusable. The message says why, and what to do.
+        ArgumentError: `spec` is none of those forms.
+
+    Example:
+        >>> print(hal.device("cpu"))
+        cpu:0
+    """
     if isinstance(spec, Device):
         return spec
     info = lookup.find_device(spec)
     process.check_validity(info)
-    return device_for(info)
+    return _device_for(registry().owner(info), info)
 
 
 def devices(backend: str | None = None) -> list[Device]:
-    """List the devices, accelerators first. No context is made, so the process may still fork."""
-    return [device_for(info) for info in lookup.list_devices(backend)]
+    """List the devices. No context is made, so the process may still fork.
+
+    Args:
+        backend: The name of one backend, such as "cuda"; by default all.
+
+    Returns:
+        The devices, accelerators first.
+
+    Raises:
+        DeviceNotFoundError: There is no such backend, or its plugin is broken.
+    """
+    return [_device_for(registry().owner(info), info) for info in lookup.list_devices(backend)]

@@ -1,296 +1,429 @@
-"""A user's stream: one lane, or several for work that may overlap."""
+"""Streams, their events and their graphs, as users hold them."""
 
 from __future__ import annotations
 
 import contextlib
+import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from hal_core.contract import ArgumentError, NativeStream
-from hal_core.runtime.capturing import capturing, forbid_during_capture
-from hal_core.runtime.event import Event, deadline_after, wait_for_lanes
-from hal_core.runtime.graph import Graph, Recording
-from hal_core.runtime.lane import Lane, Step
-from hal_core.runtime.opened import OpenDevice
-from hal_core.runtime.ordering import ORDER, Operation, Record, hazards
-from hal_core.runtime.profiling import MOST_RECORDS, Profiler, ProfileRecord
-from hal_core.runtime.stream_settings import StreamKind
-from hal_core.runtime.tensor import Tensor
+from hal_core.contract import ArgumentError, CaptureError, WaitTimeoutError
+from hal_core.runtime.engine.device_state import DeviceState
+from hal_core.runtime.engine.ordering import Submission
+from hal_core.runtime.engine.profiling import ProfileRecord, Stamp
+from hal_core.runtime.streams.recording import Recording, capturing, forbid_during_capture
+from hal_core.runtime.streams.settings import StreamKind
+from hal_core.runtime.streams.state import STREAMS, StreamState, Submitted, stream_for
+from hal_core.runtime.streams.waiting import deadline_after, wait_for_queues, wait_for_results
 
 if TYPE_CHECKING:
     from hal_core.runtime.device import Device
-
-_MOST_LANES = 8
-
-
-class LaneGroup:
-    """The lanes of a stream. They are closed once this is dropped and their work has ended."""
-
-    def __init__(
-        self,
-        opened: OpenDevice,
-        create: Callable[[], NativeStream],
-        *,
-        profiling: bool = False,
-        shared: bool = False,
-    ) -> None:
-        self.lanes: list[Lane] = []
-        self.records: deque[ProfileRecord] | None = (
-            deque(maxlen=MOST_RECORDS) if profiling else None
-        )
-        self.shared = shared
-        """Other libraries queue work here too."""
-        self._opened = opened
-        self._create = create
-        self._turn = 0
-        self.add()
-
-    def add(self) -> Lane:
-        """Create one more lane."""
-        lane = Lane(self._opened, self._create)
-        try:
-            if self.records is not None:
-                lane.profiler = Profiler(lane, len(self.lanes), self.records)
-        finally:
-            self.lanes.append(lane)
-        return lane
-
-    def choose(self, reads: Sequence[Record], writes: Sequence[Record]) -> Lane:
-        """Return the lane on which work on this memory is least likely to wait in vain."""
-        with ORDER:
-            for needed in hazards(None, reads, writes):
-                if needed.lane in self.lanes and needed is needed.lane.last():
-                    return needed.lane
-        for lane in self.lanes:
-            if not lane.pending:
-                return lane
-        for lane in self.lanes:
-            last = lane.last()
-            if last is None or last.query():
-                return lane
-        if len(self.lanes) < _MOST_LANES:
-            return self.add()
-        self._turn += 1
-        return self.lanes[self._turn % len(self.lanes)]
-
-    def __del__(self) -> None:
-        self._opened.dropped_lanes.extend(self.lanes)
 
 
 class Stream:
     """A queue of work on one device, made by `Device.stream`.
 
     Whatever the streams and their kinds, results are those of a run in the order of submission.
+    `with stream:` makes it the current stream of this thread or task; that neither waits nor
+    closes. Every method of a closed stream but `close` and `profile` raises ArgumentError.
+
+    Example:
+        >>> device = hal.device("cpu")
+        >>> with device.stream(priority="max"):
+        ...     y = hal.add(device.zeros(2), 1)
+        >>> y.numpy().tolist()
+        [1.0, 1.0]
     """
 
-    def __init__(self, device: Device, group: LaneGroup, priority: int, kind: StreamKind) -> None:
-        self._device = device
-        self._priority = priority
-        self._kind = kind
-        self._open_group: LaneGroup | None = group
-        self._records = group.records
-        self._recording: Recording | None = None
-        self._barrier: Operation | None = None
-        """What all later work follows, on whichever lane it runs."""
-        self._direct: Lane | None = None
-        """The lane that takes all work as it comes, if there is such a one."""
-        self._update_direct()
+    def __init__(self, state: StreamState) -> None:
+        self._state = state
 
     @property
     def device(self) -> Device:
         """The device that runs its work."""
-        return self._device
+        return _facade(self._state.device)
 
     @property
     def priority(self) -> int:
         """The effective priority; a smaller number is more urgent."""
-        return self._priority
+        return self._state.priority
 
     @property
     def kind(self) -> StreamKind:
         """`IN_ORDER` or `OUT_OF_ORDER`."""
-        return self._kind
+        return self._state.kind
 
     @property
     def flags(self) -> int:
         """oneDNN's bits: 1 in order, 2 out of order, 4 profiling."""
-        order = 2 if self._kind is StreamKind.OUT_OF_ORDER else 1
-        return order | (0 if self._records is None else 4)
+        order = 2 if self.kind is StreamKind.OUT_OF_ORDER else 1
+        return order | (0 if self._state.records is None else 4)
 
     @property
     def handle(self) -> int | None:
         """The vendor's handle of an in-order stream; None for an out-of-order one."""
-        lane = self._lane
-        return None if self._kind is StreamKind.OUT_OF_ORDER else lane.native.handle
+        queue = self._state.queue
+        return None if self.kind is StreamKind.OUT_OF_ORDER else queue.native.handle
 
     def synchronize(self, timeout: float | None = None) -> None:
-        """Block until all work so far has ended, and raise, once, if any of it failed."""
+        """Block until all work so far has ended.
+
+        Args:
+            timeout: The most seconds to wait; None is no limit.
+
+        Raises:
+            WaitTimeoutError: The time ran out. The work goes on.
+            BackendError: Some of the work failed. Each failure is raised once.
+            CaptureError: A graph is being captured.
+        """
         deadline = deadline_after(timeout)
-        forbid_during_capture("Waiting for a stream", self._recording)
-        group, lane = self._group, self._lane
-        if group.shared and not lane.synchronous and timeout != 0:
-            lane.mark()  # Covers what other libraries queued.
-        wait_for_lanes(lane.opened, group.lanes, deadline)
+        forbid_during_capture("Waiting for a stream", self._state.recording)
+        group, queue = self._state.group, self._state.queue
+        if group.shared and not queue.synchronous and timeout != 0:
+            queue.mark()  # Covers what other libraries queued.
+        wait_for_queues(group.device, group.queues, deadline)
 
     def query(self) -> bool:
-        """Say, without blocking, whether all work that was submitted through hal has ended."""
-        lasts = [lane.last() for lane in self._group.lanes]
-        ended = all(last is None or last.query() for last in lasts)
-        self._device._open().check()
+        """Ask about the work so far, without blocking.
+
+        Returns:
+            Whether all that was submitted through hal has ended.
+
+        Raises:
+            DeviceLostError: The device's context is dead.
+        """
+        ended = self._state.is_idle()
+        self._state.device.check()
         return ended
 
     def record(self, timing: bool = False) -> Event:
-        """Return an event for all work so far. With `timing` it can be used in `elapsed`."""
-        if self._recording is not None:
-            forbid_during_capture("Recording an event", self._recording)
-        lanes = self._group.lanes
+        """Mark the end of the work so far.
+
+        Args:
+            timing: Note the device's time too, for `Event.elapsed`.
+
+        Returns:
+            The event of that point.
+
+        Raises:
+            UnsupportedError: The backend has no timing.
+            CaptureError: This stream is capturing.
+        """
+        state = self._state
+        if state.recording is not None:
+            forbid_during_capture("Recording an event", state.recording)
+        first, *rest = state.group.queues
+        others = [queue.mark() for queue in rest]
         if not timing:
-            return Event(self._device, [lane.mark() for lane in lanes])
-        others = [lane.mark() for lane in lanes[1:]]
-        operation, stamp = lanes[0].mark_time(others)
-        self._barrier = operation
-        return Event(self._device, [operation, *others], stamp)
+            return Event(state.device, [first.mark(), *others])
+        state.barrier, stamp = first.mark_time(others)
+        return Event(state.device, [state.barrier, *others], stamp)
 
     def wait(self, event: Event) -> None:
-        """Make later work wait for an event. The host waits if it is another device's."""
+        """Make later work wait for an event. Work on tensors needs no such call.
+
+        Args:
+            event: An event of any device. For another device's, the host waits.
+
+        Raises:
+            ArgumentError: It is no event.
+            CaptureError: This stream is capturing, or the event is of captured work.
+        """
         if not isinstance(event, Event):
             raise ArgumentError(f"wait: {event!r} is no event. Get one from `stream.record()`.")
-        if self._recording is not None:
-            forbid_during_capture("Waiting for an event", self._recording)
-        self._barrier = self._lane.mark(event._operations)
+        if self._state.recording is not None:
+            forbid_during_capture("Waiting for an event", self._state.recording)
+        self._state.barrier = self._state.queue.mark(event._submissions)
 
     def close(self) -> None:
-        """Wait for its work, and release it. Closing it again does nothing."""
-        if self._open_group is None:
+        """Wait for its work, and release it. Closing it again does nothing.
+
+        Raises:
+            ArgumentError: It is the device's default stream.
+            BackendError: Some of its work failed. It is closed all the same.
+        """
+        state = self._state
+        if state.open_group is None:
             return
-        if self is self._device._default_stream:
-            raise ArgumentError(f"The default stream of {self._device} cannot be closed.")
-        forbid_during_capture("Closing a stream", self._recording)
-        opened = self._device._open()
+        if state is STREAMS[state.device].made_default:
+            raise ArgumentError(f"The default stream of {state.device} cannot be closed.")
+        forbid_during_capture("Closing a stream", state.recording)
         try:
-            if opened.fault is None:
+            if state.device.fault is None:
                 self._digest_profile()
         finally:
-            self._open_group = self._direct = self._barrier = None
-            opened.close_dropped_lanes()
+            state.open_group = state.direct = state.barrier = None
+            state.device.close_dropped_queues()
 
     def profile(self) -> list[ProfileRecord]:
-        """Wait, and return a record for each of the newest 65536 operations, oldest first."""
+        """Wait for the work so far, and list its times.
+
+        Returns:
+            A record for each of the newest 65536 operations, oldest first.
+
+        Raises:
+            ArgumentError: The stream was made without `profiling=True`.
+        """
         records = self._profile_records()
-        if self._open_group is not None:
+        if self._state.open_group is not None:
             self._digest_profile()
         return sorted(records.copy(), key=lambda record: record.start_ns)
 
     def reset_profile(self) -> None:
-        """Forget the operations submitted so far."""
-        records = self._profile_records()
-        for lane in self._open_group.lanes if self._open_group else ():
-            if lane.profiler is not None:
-                lane.profiler.forget()
+        """Forget the times of the operations submitted so far.
+
+        Raises:
+            ArgumentError: The stream was made without `profiling=True`.
+        """
+        records, group = self._profile_records(), self._state.open_group
+        for queue in group.queues if group else ():
+            with queue.lock:
+                if queue.profiler is not None:
+                    queue.profiler.unread.clear()
         records.clear()
 
     @contextlib.contextmanager
     def capture(self) -> Iterator[Graph]:
-        """Make this stream current, and record its work in a graph instead of running it."""
-        forbid_during_capture("Another capture", self._recording)
-        recording = self._recording = Recording(self._lane)
-        self._update_direct()
-        graph = Graph(self, recording)
+        """Make this stream current in a `with` block, and record its work instead of running it.
+
+        Returns:
+            A context manager that gives the graph, which can be replayed once the block has ended.
+
+        Raises:
+            CaptureError: The block waits, records an event, copies to or from the host, exports a
+                tensor, makes a layer or begins another capture.
+
+        Example:
+            >>> device = hal.device("cpu")
+            >>> x = device.zeros(2)
+            >>> with device.stream().capture() as graph:
+            ...     y = hal.add(x, 1)
+            >>> _ = x.copy_from([3, 4]), graph.replay()
+            >>> y.numpy().tolist()
+            [4.0, 5.0]
+        """
+        state = self._state
+        forbid_during_capture("Another capture", state.recording)
+        recording = Recording(state.queue)
+        state.record_into(recording)
+        graph = Graph(state, recording)
         try:
             with self, capturing(recording):
                 yield graph
             recording.finish()
         except BaseException:
-            graph._recording = None
+            graph.close()
             raise
         finally:
             recording.is_open = False
-            self._recording = None
-            self._update_direct()
+            state.record_into(None)
 
     def __enter__(self) -> Self:
-        self._lane.opened.check()
-        current = self._device._current
-        current.set((self, current.get()))
+        self._state.queue.device.check()
+        entered = STREAMS[self._state.device].entered
+        entered.set((self._state, self, entered.get()))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        current = self._device._current
-        entered = current.get()
-        if entered is not None:
-            current.set(entered[1])
+        entered = STREAMS[self._state.device].entered
+        if innermost := entered.get():
+            entered.set(innermost[2])
 
     @property
     def __cuda_stream__(self) -> Callable[[], tuple[int, int]]:
         handle = self.handle
-        if handle is None or not self._device._speaks_cuda_protocols:
+        if handle is None or not self._state.device.speaks_cuda_protocols:
             raise AttributeError(f"{self!r} is not one CUDA stream.")
         return lambda: (0, handle)
 
     def __repr__(self) -> str:
-        return f"<Stream on {self._device}, {self._kind}, priority {self._priority}>"
-
-    @property
-    def _group(self) -> LaneGroup:
-        if self._open_group is None:
-            raise ArgumentError(f"{self!r} is closed. Make another with `device.stream()`.")
-        return self._open_group
-
-    @property
-    def _lane(self) -> Lane:
-        return self._group.lanes[0]
-
-    def _poll(self) -> None:
-        """Let go of what finished work has borrowed, so that its library can reuse the memory."""
-        for lane in self._open_group.lanes if self._open_group else ():
-            if lane.pending:
-                lane.poll()
-
-    def _update_direct(self) -> None:
-        plain = self._kind is StreamKind.IN_ORDER and self._recording is None
-        self._direct = self._lane if plain and self._open_group else None
+        return repr(self._state)
 
     def _profile_records(self) -> deque[ProfileRecord]:
-        if self._records is None:
+        if self._state.records is None:
             raise ArgumentError(f"{self!r} keeps no profile. Make it with `profiling=True`.")
-        return self._records
+        return self._state.records
 
     def _digest_profile(self) -> None:
         self.synchronize()
-        for lane in self._group.lanes:
-            if lane.profiler is not None:
-                lane.profiler.digest()
+        for queue in self._state.group.queues:
+            if queue.profiler is not None:
+                with queue.lock, queue.device.active():
+                    queue.profiler.digest()
 
-    def _submit(
-        self,
-        step: Step,
-        buffers: Sequence[Any],
-        reads: Sequence[Tensor],
-        writes: Sequence[Tensor],
-        lane: Lane | None = None,
-    ) -> Event:
-        """Run or record any step."""
-        read_records = [tensor._record for tensor in reads]
-        read_records += [tensor._record for tensor in writes if not tensor._whole]
-        written = [tensor._record for tensor in writes]
-        if self._recording is not None:
-            self._recording.add([(step, buffers)], read_records, written)
-            self._recording.hold([*reads, *writes])
-            return Event(self._device, None)
-        return Event(self._device, [self._queue(step, buffers, read_records, written, lane)])
 
-    def _queue(
-        self,
-        step: Step,
-        buffers: Sequence[Any],
-        reads: Sequence[Record],
-        writes: Sequence[Record],
-        lane: Lane | None = None,
-    ) -> Operation:
-        """Run a step now, even during a capture."""
-        if self._kind is StreamKind.IN_ORDER:
-            return self._lane.submit(step, buffers, reads, writes)
-        lane = lane or self._group.choose(reads, writes)
-        barrier = self._barrier
-        return lane.submit(step, buffers, reads, writes, () if barrier is None else (barrier,))
+class Event:
+    """A point in a stream's work, from `Stream.record`, `Tensor.copy_from`, a kernel or a replay.
+
+    `await event` is `synchronize` for asyncio.
+    """
+
+    __slots__ = ("_device", "_stamp", "_submitted")
+
+    def __init__(
+        self, device: DeviceState, submitted: Submitted, stamp: Stamp | None = None
+    ) -> None:
+        self._device = device
+        self._submitted = submitted
+        self._stamp = stamp
+
+    @property
+    def device(self) -> Device:
+        """The device that runs the work."""
+        return _facade(self._device)
+
+    def query(self) -> bool:
+        """Ask about the work, without blocking.
+
+        Returns:
+            Whether it has ended, well or badly.
+
+        Raises:
+            CaptureError: The work was captured, not queued.
+        """
+        ended = all(submission.query() for submission in self._submissions)
+        self._device.check()
+        return ended
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Block until the work has ended.
+
+        Args:
+            timeout: The most seconds to wait; None is no limit.
+
+        Raises:
+            WaitTimeoutError: The time ran out. The work goes on.
+            BackendError: The work failed.
+            CaptureError: The work was captured, or a graph is being captured.
+        """
+        deadline = deadline_after(timeout)
+        forbid_during_capture("Waiting for an event")
+        wait_for_results(self._device, self._submissions, deadline)
+
+    def elapsed(self, later: Event) -> float:
+        """Measure the device's time between two events from `record(timing=True)`.
+
+        Args:
+            later: An event of the same device.
+
+        Returns:
+            The seconds from this event to that one.
+
+        Raises:
+            ArgumentError: One has no timing, or they are of different devices.
+            WaitTimeoutError: One has not been reached yet.
+        """
+        if not isinstance(later, Event) or later._device is not self._device:
+            raise ArgumentError(f"elapsed: {later!r} is not an event of {self._device}.")
+        start, end = self._stamp, later._stamp
+        if not (self.query() & later.query()) and None not in (start, end):
+            raise WaitTimeoutError("elapsed: an event has not been reached; synchronize it first.")
+        if start is None or end is None:
+            raise ArgumentError("elapsed: an event has no timing; use `record(timing=True)`.")
+        for submission in (*self._submissions, *later._submissions):
+            if submission.failure is not None:
+                raise submission.failure.error("elapsed: ")
+        if isinstance(start, int) or isinstance(end, int):
+            return (self._on_host_clock(end) - self._on_host_clock(start)) / 1e9
+        with self._device.active():
+            return start.elapsed(end)
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self._reached().__await__()
+
+    def __repr__(self) -> str:
+        return f"<Event on {self._device}>"
+
+    @property
+    def _submissions(self) -> Sequence[Submission]:
+        if self._submitted is None:
+            raise CaptureError(
+                "This event belongs to captured work, which runs only when its graph is replayed. "
+                "Use the event that `replay` returns."
+            )
+        return self._submitted
+
+    async def _reached(self) -> None:
+        import asyncio
+
+        forbid_during_capture("Awaiting an event")
+        # Polling needs no thread, so a cancelled task leaves nothing behind.
+        began = time.monotonic()
+        while not self.query():
+            waited = time.monotonic() - began
+            await asyncio.sleep(0 if waited < 200e-6 else min(waited / 16, 0.01))
+        wait_for_results(self._device, self._submissions, None)
+
+    def _on_host_clock(self, stamp: Stamp) -> float:
+        if isinstance(stamp, int):
+            return stamp
+        now, now_ns = STREAMS[self._device].transfer.queue.now()
+        assert not isinstance(now, int)
+        with self._device.active():
+            return now_ns - stamp.elapsed(now) * 1e9
+
+
+class Graph:
+    """Work recorded by `with stream.capture()`. Each replay uses the same tensors' memory.
+
+    It owns its temporaries and workspace until `close`, or the end of a `with graph:` block.
+    """
+
+    def __init__(self, stream: StreamState, recording: Recording) -> None:
+        self._stream = stream
+        self._recording: Recording | None = recording
+
+    def replay(self, *, stream: Stream | None = None) -> Event:
+        """Queue the work as one operation.
+
+        Args:
+            stream: Any stream of the device; by default the one that captured it.
+
+        Returns:
+            The event of its end.
+
+        Raises:
+            ArgumentError: The graph is closed, or its capture failed.
+            CaptureError: Its `with` block has not ended yet.
+        """
+        recording, device = self._recording, self._stream.device
+        if recording is None:
+            raise ArgumentError("The graph is closed, or its capture failed. Capture it again.")
+        if recording.is_open:
+            raise CaptureError("A graph cannot be replayed before its `with` block has ended.")
+        state = self._stream if stream is None else stream_for(device, stream_state(stream))
+        reads, writes = tuple(recording.reads), tuple(recording.writes)
+        if state.recording is None:
+            return Event(device, [state.run_now(recording.replay, (), reads, writes)])
+        state.recording.add(recording.calls, reads, writes)
+        state.recording.held.append(recording)
+        return Event(device, None)
+
+    def close(self) -> None:
+        """Give up its memory. Queued replays finish, and tensors that are still held stay valid."""
+        self._recording = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def stream_state(stream: object) -> StreamState | None:
+    """Return the state behind a `stream` argument."""
+    if isinstance(stream, Stream):
+        return stream._state
+    if stream is None:
+        return None
+    raise ArgumentError(
+        f"The stream is {stream!r}, but must be from `device.stream()`. For another library's "
+        "stream, use `device.borrow_stream`."
+    )
+
+
+def _facade(device: DeviceState) -> Device:
+    from hal_core.runtime.device import facade
+
+    return facade(device)

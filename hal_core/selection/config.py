@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from hal_core.contract import ArgumentError, DeviceInfo, DeviceNotFoundError, HalError
 from hal_core.discovery.lookup import find_device
-from hal_core.discovery.registry import registry
+from hal_core.discovery.preferences import preferences
 from hal_core.selection import children, defaults
 from hal_core.selection.acquiring import rank_unlocked
 from hal_core.selection.leasing import fall_back
@@ -26,10 +26,20 @@ _COLON_LIST = re.compile(r"\s*[+-]?[0-9]+(\s*:\s*[+-]?[0-9]+)*\s*")
 
 
 def device_from_config(mapping: Mapping[str, Any]) -> Device:
-    """Return the device that a configuration asks for, leased for life unless it says not to.
+    """Return the device that a configuration asks for.
 
-    The keys are `deviceId` (default "auto"), `lockGPU` (default true) and `excludedDevices`, or
-    `device`, `lock` and `exclude`. Others are ignored, so a whole configuration may be passed.
+    Args:
+        mapping: Has `deviceId` (default "auto"), `lockGPU` (default true) and `excludedDevices`,
+            or `device`, `lock` and `exclude`. Other keys are ignored, so it may be a whole
+            configuration.
+
+    Returns:
+        The device, leased for the life of the process unless `lock` is false.
+
+    Raises:
+        ArgumentError: A value is malformed, or two disagree.
+        DeviceNotFoundError: The device that it names is absent.
+        DeviceBusyError: Another process holds that device.
     """
     if not hasattr(mapping, "items"):
         raise ArgumentError(
@@ -66,7 +76,7 @@ def _best_unlocked(request: Request) -> DeviceInfo:
     # Without locking, an unusable lock directory is no reason to fail.
     with contextlib.suppress(HalError):
         held = {uuid.lower() for one in leases() if one.state == "holding" for uuid in one.uuids}
-    ours = set(map(device_key, registry().leased))
+    ours = set(map(device_key, preferences().leased))
     ranked = [info for group in groups for info in rank_unlocked(request, group)]
     return min(ranked, key=lambda info: (device_key(info) not in ours, device_key(info) in held))
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from hal_core.contract import DeviceBusyError, DeviceInfo, DeviceNotFoundError, HalWarning
 from hal_core.discovery.lookup import find_device
+from hal_core.discovery.preferences import preferences
 from hal_core.discovery.registry import Registry, registry
 from hal_core.selection.leasing import Lease, fall_back, take
 from hal_core.selection.lockfiles import device_key
@@ -29,9 +30,15 @@ class _Kept:
 
 
 def best_device() -> Device:
-    """Lease the best free accelerator for the life of the process; later calls give the same.
+    """Lease the best free accelerator for the life of the process.
 
-    If there is none it gives the CPU, with a warning if accelerators were busy or broken.
+    Returns:
+        The same device on every call. If there is none it is the CPU, with a warning if
+        accelerators were busy or broken.
+
+    Raises:
+        DeviceNotFoundError: There is no usable device at all.
+        DeviceBusyError: All accelerators are busy, and the CPU's plugin is not installed.
     """
     return as_device(keep_best(Request()))
 
@@ -39,16 +46,22 @@ def best_device() -> Device:
 def select_device(spec: object) -> Device:
     """Make a device what "auto" means, and give up `best_device`'s lease if that is another.
 
-    It takes no lock. "auto" itself undoes an earlier choice.
+    Args:
+        spec: Anything that `hal.device` takes. "auto" itself undoes an earlier choice.
+
+    Returns:
+        The device. No lock is taken.
+
+    Raises:
+        DeviceNotFoundError: It is absent or unusable.
     """
-    plugins = registry()
     if isinstance(spec, str) and spec.strip().lower() == "auto":
-        plugins.selected = None
+        preferences().selected = None
         return as_device(find_device(spec))
     info = find_device(spec)
     device = as_device(info)
     with _lock:
-        plugins.selected = info
+        preferences().selected = info
         kept = _kept_now()
         for lease in list(kept.chosen):
             if device_key(lease.infos[0]) != device_key(info):
@@ -80,7 +93,7 @@ def keep_best(request: Request) -> DeviceInfo:
 def keep(info: DeviceInfo) -> None:
     """Lease this very accelerator for life, unless the process already has it."""
     with _lock:
-        if device_key(info) not in map(device_key, registry().leased):
+        if device_key(info) not in map(device_key, preferences().leased):
             _kept_now().named.append(take(Request(only=info)))
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from hal_core.contract import ArgumentError, DeviceBusyError, DeviceInfo, DeviceNotFoundError
+from hal_core.discovery.preferences import preferences
 from hal_core.discovery.registry import DLPACK_CPU, Registry, registry
 from hal_core.selection import acquiring, children, records
 from hal_core.selection.acquiring import Grant
@@ -31,12 +32,13 @@ class Lease:
     def __init__(self, grant: Grant) -> None:
         self._grant = grant
         self._registry = registry()
+        self._leased = preferences().leased
         self._thread = threading.current_thread()
         self._children: list[subprocess.Popen[Any]] = []
         self._unreleased = threading.Lock()
         _active.append(self)
         # The CPU counts too: after a fallback, "auto" must not mean the card that was busy.
-        self._registry.leased.extend(grant.infos)
+        self._leased.extend(grant.infos)
 
     @property
     def infos(self) -> list[DeviceInfo]:
@@ -66,10 +68,22 @@ class Lease:
         return self._environment(os.environ)
 
     def popen(self, args: Any, *positional: Any, **options: Any) -> subprocess.Popen[Any]:
-        """Start a child as `subprocess.Popen` does, confined to these devices.
+        """Start a child that is confined to these devices.
 
         The child shares the locks, so they last as long as it lives, whatever becomes of this
         process or this object.
+
+        Args:
+            args: The command, as for `subprocess.Popen`.
+            *positional: Passed on to that.
+            **options: Passed on too. The lease's variables are added to `env`.
+
+        Returns:
+            The child.
+
+        Raises:
+            ArgumentError: The lease has been released.
+            OSError: The command cannot be started.
         """
         import subprocess
 
@@ -98,7 +112,7 @@ class Lease:
             return
         _active.remove(self)
         for info in self._grant.infos:
-            self._registry.leased.remove(info)
+            self._leased.remove(info)
         if any(child.poll() is None for child in self._children):
             self._grant.leave()
         else:
@@ -135,12 +149,29 @@ def lease(
     timeout: float | None = 0,
     cpu_fallback: bool = False,
 ) -> Lease:
-    """Rank the free accelerators and lock the best `count` of one backend, all or nothing.
+    """Rank the free accelerators and lock the best of one backend, all or nothing.
 
-    `min_memory` is free bytes or a size such as "8GiB". `prefer` is "balanced", "memory", "idle"
-    or "speed". `timeout` is how many seconds to wait in line; None waits for ever. A machine
-    without accelerators gives the CPU, unlocked. Busy ones raise DeviceBusyError, and broken or
-    too few DeviceNotFoundError, unless `cpu_fallback`.
+    Args:
+        count: How many devices.
+        backend: The name of the one backend to choose from; by default the best with enough.
+        min_memory: The free memory that each must have: bytes, or a size such as "8GiB".
+        prefer: "balanced", "memory" (the most free), "idle" or "speed".
+        exclude: Devices to pass over, each as `hal.device` takes it.
+        timeout: How many seconds to wait in line; None waits for ever.
+        cpu_fallback: Give the CPU where the accelerators are busy, broken or too few.
+
+    Returns:
+        The lease. On a machine without accelerators it has the CPU, which is not locked.
+
+    Raises:
+        DeviceBusyError: Others hold them, or they lack the memory.
+        DeviceNotFoundError: They are broken, or too few.
+        ArgumentError: An argument is none of those forms.
+
+    Example:
+        >>> with hal.lease(backend="cpu") as lease:
+        ...     print(lease.device)
+        cpu:0
     """
     request = check_request(
         count,

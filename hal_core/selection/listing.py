@@ -18,26 +18,41 @@ State = Literal["holding", "waiting", "stopped"]
 
 @dataclass(frozen=True, kw_only=True)
 class LeaseInfo:
-    """A holder or a waiter. Its text is safe to print; what is unknown is None."""
+    """A holder or a waiter, from `hal.leases`. Its text is safe to print; what is unknown is None.
+
+    Attributes:
+        state: "holding", "waiting" or "stopped". A stopped waiter keeps its place, but others pass
+            it.
+        devices: Those held, or those that would do: as this process names them, else by UUID.
+        uuids: The same devices' UUIDs.
+        count: How many devices it holds or wants.
+        pid: Its process.
+        children: The pids of the processes that it started with a share in the lease.
+        user: Who runs it.
+        command: Its command line, shortened.
+        since: When it began to hold or wait, as `time.time()` counts.
+    """
 
     state: State
-    """A waiter that is "stopped" keeps its place, but others pass it."""
     devices: tuple[str, ...]
-    """Those held, or those that would do: as this process names them, else by UUID."""
     uuids: tuple[str, ...]
     count: int
-    """How many devices it holds or wants."""
     pid: int | None = None
     children: tuple[int, ...] = ()
-    """The pids of the processes that it started with a share in the lease."""
     user: str | None = None
     command: str | None = None
     since: float | None = None
-    """As `time.time()` counts."""
 
 
 def leases() -> list[LeaseInfo]:
-    """List the machine's holders, then its waiters in the order in which they will be served."""
+    """List who holds the machine's devices, and who waits.
+
+    Returns:
+        The holders, then the waiters in the order in which they will be served.
+
+    Raises:
+        HalError: The lock directory cannot be read.
+    """
     path = directory_path()
     if sys.platform == "win32" or not os.path.lexists(path):
         return []

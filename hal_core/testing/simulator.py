@@ -20,8 +20,7 @@ from hal_core.discovery.registry import Registry, registry, replace_registry
 from hal_core.selection.children import LEASE_VARIABLE
 from hal_core.selection.leasing import release_all
 from hal_core.selection.lockfiles import DIRECTORY_VARIABLE
-from hal_core.testing.sim import devices as sim
-from hal_core.testing.sim import worker
+from hal_core.testing.sim import devices as sim, worker
 
 if TYPE_CHECKING:
     from hal_core.runtime.device import Device

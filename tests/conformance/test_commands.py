@@ -68,6 +68,7 @@ def test_a_pattern_matches_whole_parts_of_a_name(capsys):
     assert capsys.readouterr().out.split() == [
         "elementwise.add.float16",
         *(f"pool.max.{dtype}" for dtype in ("float32", "float16", "bfloat16", "float64")),
+        "operations.add.float16",
     ]
 
 

@@ -267,7 +267,7 @@ def an_element_that_is_never_written(patch):
     meddling(patch, lambda problem, stream, buffers, _: stream.fill(buffers[-1], 0xFF, 4))
 
 
-@fault("hal_elementwise_entries", "elementwise.activate.float32", "activation=gelu")
+@fault("hal_elementwise_entries", "elementwise.activate.float32", "name=gelu")
 def gelu_by_its_tanh_approximation(patch):
     def solve(problem, inputs):
         if problem.activation != "gelu":
@@ -346,8 +346,16 @@ def test_a_fresh_process_shows(hook, name, message, source, broken_plugin):
         check.function(Subject("acme", name, thorough=False, seed=0))
 
 
+def test_the_suite_catches_operations_that_cannot_be_listed(broken_plugin):
+    broken_plugin("@hookimpl\ndef hal_operations():\n    return ['softmax']")
+    (result,) = run_conformance("acme", only=["operations.acme:*"]).results
+    assert result.status is Status.FAILED
+    assert "not a list of Operation" in result.detail
+
+
 def test_every_hook_has_a_planted_fault():
-    assert {param.values[0] for param in FAULTS + PROCESS_FAULTS} == set(HOOK_NAMES)
+    planted = {param.values[0] for param in FAULTS + PROCESS_FAULTS} | {"hal_operations"}
+    assert planted == set(HOOK_NAMES)
 
 
 NARROW_OFFSETS = """

@@ -15,7 +15,7 @@ from hal_core.discovery.registry import Registry, replace_registry
 
 BACKEND = """
 from hal_core.contract import *
-from hal_core.runtime.host import HostContext, HostStream
+from hal_core.runtime.engine.host import HostContext, HostStream
 
 @hookimpl
 def hal_plugin():
@@ -116,7 +116,7 @@ def test_two_packages_with_one_name_are_both_reported_and_neither_is_used(site, 
         ("hal_create_stream", "hal_create_streem", "did you mean hal_create_stream"),
         ("@hookimpl\ndef hal_open", "def hal_open", "not marked with @hookimpl"),
         ("@hookimpl\ndef hal_open_device", "def unused", "lacks hal_open_device"),
-        ("contract_version=1", "contract_version=2", "upgrade hal-core"),
+        ("contract_version=1", "contract_version=99", "upgrade hal-core"),
         ("PluginInfo(name='odd'", "PluginInfo(name='Odd:1'", "lower-case identifier"),
         ("return PluginInfo(", "return dict(", "not a PluginInfo"),
         ("index=0", "index=3", "odd:3 where odd:0 belongs"),

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from hal_core.contract import Entry, reference
-from hal_core.runtime import staging
+from hal_core.runtime.copies import blocking
 
 
 @pytest.fixture(autouse=True)
@@ -26,10 +26,11 @@ def entry():
                 stream.fill(workspace, 0xFF, traits["workspace_bytes"])
             specs = problem.operands
             inputs = [
-                s and staging.fetch(stream, b, s) for s, b in zip(specs[:-1], buffers, strict=False)
+                s and blocking.fetch(stream, b, s)
+                for s, b in zip(specs[:-1], buffers, strict=False)
             ]
             time.sleep(seconds)
-            staging.store(stream, buffers[-1], specs[-1], reference.solve(problem, inputs) + error)
+            blocking.store(stream, buffers[-1], specs[-1], reference.solve(problem, inputs) + error)
 
         return replace(Entry(name=name, build=lambda: run), **traits)
 

@@ -50,8 +50,7 @@ def test_a_plugin_that_raises_is_skipped_with_a_warning(add_plugin, operands, ho
 def test_a_plugin_is_not_shown_a_problem_newer_than_its_contract(add_plugin, operands, monkeypatch):
     add_plugin("old", hal_conv_entries=lambda: pytest.fail("it was asked"))
     monkeypatch.setattr("hal_core.contract.ConvProblem.contract_version", 2)
-    with pytest.raises(hal.UnsupportedError):
-        hal.conv(*operands)
+    assert hal.plan(hal.conv, *operands).entry == "sim:reference"
 
 
 @pytest.mark.parametrize(

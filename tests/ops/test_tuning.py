@@ -9,7 +9,9 @@ import pytest
 import hal_core as hal
 from hal_core.cli.main import main
 from hal_core.contract import Activation, Direction, LibraryInfo, Options, reference
-from hal_core.ops import conv, store
+from hal_core.ops import conv
+from hal_core.planning import store
+from hal_core.runtime.device import device_state
 
 MIB = 1 << 20
 
@@ -124,7 +126,7 @@ def problem(sim):
 )
 def test_a_damaged_or_stale_record_is_a_miss(sim, problem, damage):
     operands = sim.zeros((2, 4, 6, 6)), sim.zeros((4, 4, 3, 3))
-    store.remember(sim, problem, "sim:reference", 1.0)
+    store.remember(device_state(sim), problem, "sim:reference", 1.0)
     conv._FORWARD.plans.clear()
     assert "earlier tuning" in hal.plan(hal.conv, *operands, padding=1).reason
     damage(next(store.directory().glob("*.json")))
@@ -133,7 +135,7 @@ def test_a_damaged_or_stale_record_is_a_miss(sim, problem, damage):
 
 
 def test_every_field_of_a_problem_is_part_of_the_key(sim, problem, add_plugin):
-    store.remember(sim, problem, "e", 1.0)
+    store.remember(device_state(sim), problem, "e", 1.0)
     x = problem.x
     specs = [
         replace(x, shape=(3, 4, 6, 6)),
@@ -157,8 +159,11 @@ def test_every_field_of_a_problem_is_part_of_the_key(sim, problem, add_plugin):
     assert set(changes) == {field.name for field in fields(problem)}
     for name, values in changes.items():
         for value in values:
-            assert store.winner(sim, replace(problem, **{name: value})) is None, (name, value)
-    assert store.winner(sim, replace(problem, options=Options(tune=True))) == "e"
+            assert store.winner(device_state(sim), replace(problem, **{name: value})) is None, (
+                name,
+                value,
+            )
+    assert store.winner(device_state(sim), replace(problem, options=Options(tune=True))) == "e"
 
 
 def test_the_model_and_the_versions_are_part_of_the_key(hal_sim, problem, add_plugin, monkeypatch):
@@ -168,24 +173,24 @@ def test_the_model_and_the_versions_are_part_of_the_key(hal_sim, problem, add_pl
 
     def found(device):
         store._environments.clear()
-        return store.winner(device, problem)
+        return store.winner(device_state(device), problem)
 
     assert found(first) is None
-    store.remember(first, problem, "e", 1.0)
+    store.remember(device_state(first), problem, "e", 1.0)
     assert found(second) == "e"
     library[0] = "2"
     assert found(first) is None
     library[0], plugin.version = "1", "2"
     assert found(first) is None
     plugin.version = "1"
-    monkeypatch.setattr(second, "info", replace(second.info, name="another model"))
+    monkeypatch.setattr(device_state(second), "info", replace(second.info, name="another model"))
     assert (found(first), found(second)) == ("e", None)
 
 
 def test_the_store_is_bounded_and_clearing_spares_other_files(sim, problem, monkeypatch):
     monkeypatch.setattr(store, "MOST_WINNERS", 5)
     for groups in range(1, 20):
-        store.remember(sim, replace(problem, groups=groups), "e", 1.0)
+        store.remember(device_state(sim), replace(problem, groups=groups), "e", 1.0)
     assert len(store.winners()) == 5
     precious = store.directory().parent / "thesis" / "chapter.json"
     precious.parent.mkdir()
@@ -198,13 +203,15 @@ def test_writers_in_several_processes_lose_nothing(python, tmp_path):
     program = """
         import os
         from dataclasses import replace
-        from hal_core.ops import store
+        from hal_core.planning import store
+        from hal_core.runtime.device import device_state
         dev = hal.device("sim")
         problem = hal.plan(hal.conv, dev.zeros((1, 1, 3)), dev.zeros((1, 1, 1))).problem
         for number in range(40):
-            store.remember(dev, replace(problem, groups=number, stride=(os.getpid(),)), "e", 1.0)
-            store.remember(dev, problem, "shared", 1.0)
-            assert store.winner(dev, problem) == "shared"
+            mine = replace(problem, groups=number, stride=(os.getpid(),))
+            store.remember(device_state(dev), mine, "e", 1.0)
+            store.remember(device_state(dev), problem, "shared", 1.0)
+            assert store.winner(device_state(dev), problem) == "shared"
     """
     with ThreadPoolExecutor(4) as pool:
         list(

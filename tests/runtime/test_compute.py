@@ -7,19 +7,20 @@ import numpy as np
 import pytest
 
 import hal_core as hal
-from hal_core.runtime.lane import Lane
-from hal_core.runtime.ordering import ORDER, Operation
+from hal_core.runtime.engine.ordering import ORDER_LOCK, Submission
+from hal_core.runtime.engine.queue import Queue
+from hal_core.runtime.tensors.view import View
 
 
 @pytest.fixture
 def general_submissions(monkeypatch):
-    names, submit = [], Lane.submit
+    names, submit = [], Queue.submit
 
-    def noted(lane, step, *accesses):
+    def noted(queue, step, *accesses):
         names.append(step.name)
-        return submit(lane, step, *accesses)
+        return submit(queue, step, *accesses)
 
-    monkeypatch.setattr(Lane, "submit", noted)
+    monkeypatch.setattr(Queue, "submit", noted)
     return names
 
 
@@ -39,11 +40,11 @@ def test_only_work_that_follows_another_stream_takes_the_general_path(
 def test_it_sets_every_field_of_what_it_makes(hal_sim, sim):
     stream, x = sim.stream(), sim.zeros(8)
     with hal_sim.stall(stream):
-        block = hal.softmax(x, stream=stream)._record
+        block = hal.softmax(x, stream=stream)._view.record
         y = hal.softmax(x, stream=stream)
-        assert y._record is block
-        assert [name for name in Operation.__slots__ if not hasattr(block.writer, name)] == []
-        assert [name for name in hal.Tensor.__slots__ if not hasattr(y, name)] == []
+        assert y._view.record is block
+        assert [name for name in Submission.__slots__ if not hasattr(block.writer, name)] == []
+        assert [name for name in View.__slots__ if not hasattr(y._view, name)] == []
 
 
 def test_a_view_keeps_a_reused_block_from_the_pool(dev):
@@ -55,7 +56,7 @@ def test_a_view_keeps_a_reused_block_from_the_pool(dev):
 
 
 def test_a_block_that_goes_back_to_the_driver_needs_no_collector(sim):
-    record = weakref.ref(sim.empty(1024)._record)
+    record = weakref.ref(sim.empty(1024)._view.record)
     gc.disable()
     try:
         sim.empty_cache()
@@ -68,8 +69,8 @@ def test_a_plugins_events_are_dropped_outside_the_ordering_lock(hal_sim, sim):
     stream, x, locked = sim.stream(), sim.zeros(4), []
     with hal_sim.stall(stream):
         for _ in range(5):
-            writer = hal.add(x, 1, stream=stream)._record.writer
-            weakref.finalize(writer.event, lambda: locked.append(ORDER._is_owned()))
+            writer = hal.add(x, 1, stream=stream)._view.record.writer
+            weakref.finalize(writer.event, lambda: locked.append(ORDER_LOCK._is_owned()))
     stream.synchronize()
     assert locked and not any(locked)
 
@@ -83,11 +84,11 @@ def test_a_plan_does_not_serve_an_equal_argument_of_a_wrong_type(sim, operation,
         operation(x, equal_to_1)
 
 
-@pytest.mark.parametrize("lock", ["ORDER", "stream._lane.lock"])
+@pytest.mark.parametrize("lock", ["ORDER_LOCK", "stream._state.queue.lock"])
 def test_ctrl_c_while_a_call_waits_for_a_lock_leaves_it_with_its_holder(python, lock):
     program = f"""
         import signal, threading
-        from hal_core.runtime.ordering import ORDER
+        from hal_core.runtime.engine.ordering import ORDER_LOCK
         dev = hal.device("cpu")
         stream, x = dev.stream(), dev.zeros(4)
         hal.add(x, 1, out=x, stream=stream)

@@ -3,7 +3,8 @@ import pytest
 
 import hal_core as hal
 from hal_core.contract import Entry, Packing
-from hal_core.runtime import lane
+from hal_core.runtime.device import device_state
+from hal_core.runtime.engine import ordering
 
 
 @pytest.fixture
@@ -111,11 +112,11 @@ def test_a_lost_device_raises_from_then_on_and_spares_the_others(hal_sim, sim, x
 
 def test_a_stream_made_while_its_device_is_lost_takes_no_work(sim, x, monkeypatch):
     def identities():
-        sim._open().lose(hal.DeviceLostError("Another thread saw it go."))
+        device_state(sim).lose(hal.DeviceLostError("Another thread saw it go."))
         yield -1
 
     hal.add(x, 1, out=x)
-    monkeypatch.setattr(lane, "_identities", identities())
+    monkeypatch.setattr(ordering, "_identities", identities())
     stream = sim.stream()
     with pytest.raises(hal.DeviceLostError):
         hal.add(x, 1, out=x, stream=stream)

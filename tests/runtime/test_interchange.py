@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import hal_core as hal
+from hal_core.runtime.device import device_state
 
 
 @pytest.fixture
@@ -157,14 +158,14 @@ def test_wrap_uses_byte_strides_and_refuses_what_is_not_memory(dev):
 
 
 def test_ten_thousand_imports_leave_nothing_behind(dev):
-    from hal_core.runtime import foreign
+    from hal_core.runtime.tensors import foreign
 
     big = np.ones(10_050)
     for start in range(10_000):
         hal.from_dlpack(big[start : start + 50])
     gc.collect()
     hal.from_dlpack(big)
-    assert len(foreign._maps[dev]._records) < 1000
+    assert len(foreign._maps[device_state(dev)]._records) < 1000
 
 
 @pytest.mark.parametrize("wrap", [lambda a: a, Producer, lambda a: a.view(np.recarray)])

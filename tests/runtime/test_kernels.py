@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, example, given, seed, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, example, given, seed, settings, strategies as st
 
 import hal_core as hal
 

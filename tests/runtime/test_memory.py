@@ -130,14 +130,14 @@ def test_pinned_copies_are_asynchronous_both_ways(hal_sim, sim):
 
 def test_an_owner_lives_until_the_queued_work_ends(dev, pause):
     backing, stream = dev.zeros(8), dev.stream()
-    if backing._buffer.address is None:
+    if backing._view.buffer.address is None:
         with pytest.raises(hal.UnsupportedError):
             dev.wrap(4096, 8, "float32")
         return
     owner = threading.Event()
     alive = weakref.ref(owner)
     dev.synchronize()
-    pause(dev.wrap(backing._buffer.address, 8, "float32", owner=owner), 0.05, stream)
+    pause(dev.wrap(backing._view.buffer.address, 8, "float32", owner=owner), 0.05, stream)
     del owner
     assert alive() is not None
     stream.synchronize()
@@ -176,7 +176,7 @@ def test_a_million_operations_and_ten_thousand_streams_leave_the_process_flat(de
 
 
 def test_a_host_that_runs_ahead_does_not_pin_ever_more_memory(hal_sim, sim, monkeypatch):
-    monkeypatch.setattr("hal_core.runtime.pool._BACKLOG_BYTES", 8 * 4096)
+    monkeypatch.setattr("hal_core.runtime.engine.pool._BACKLOG_BYTES", 8 * 4096)
     stream, x = sim.stream(), sim.empty(1024)
     threading.Timer(0.2, hal_sim.stall(stream).release).start()
     for number in range(100):

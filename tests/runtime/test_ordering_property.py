@@ -5,11 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, given, seed, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, Phase, given, seed, settings, strategies as st
 
 import hal_core as hal
-from hal_core.runtime import ordering
+from hal_core.runtime.engine import ordering
 
 SLOTS, STREAMS, THREADS, SHAPE = 4, 5, 3, (8, 8)
 VIEWS = [np.s_[:4], np.s_[4:], np.s_[::2], np.s_[7:3:-1]]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hal_core as hal
-from hal_core.runtime import stream as stream_module
+from hal_core.runtime.streams import state as stream_module
 
 
 def ones(dev, size=8, **keywords):

@@ -1,8 +1,7 @@
 import os
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import hal_core as hal
 from hal_core.contract import DeviceInfo, DeviceUsage, ProcessInfo

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 import hal_core as hal
 from hal_core.cli.benchmarking.shapes import Case
+from hal_core.contract._arrays import as_dtype
 from hal_core.contract.sizes import format_size
-from hal_core.runtime.dtypes import as_dtype
 
 _FLOAT64_BYTES = 8
 _REFERENCE_COPIES = 3  # each array, a working copy of it, and a difference

@@ -10,8 +10,8 @@ import numpy as np
 
 from hal_core.cli.benchmarking.shapes import Case, Pass
 from hal_core.contract import reference
+from hal_core.contract._arrays import as_dtype
 from hal_core.contract.reference import Array
-from hal_core.runtime.dtypes import as_dtype
 
 # Larger arrays repeat their values, since drawing them all would take longer than the convolution.
 # The period is prime, so that it lines up with no axis.

@@ -1,4 +1,4 @@
-"""One problem with its data: how a plugin is asked, how a user asks, and the right answer."""
+"""One call with its data, the problem that it states, and the right answer."""
 
 from __future__ import annotations
 
@@ -9,27 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from hal_core.contract import (
-    MAX_ALIGNMENT,
-    ElementwiseKind,
-    ElementwiseProblem,
-    MatmulProblem,
-    Options,
-    Problem,
-    SoftmaxProblem,
-    TensorSpec,
-    reference,
-)
+from hal_core.contract import MAX_ALIGNMENT, Call, Form, Options, Problem, reference
+from hal_core.contract.forms import Specs
 from hal_core.contract.reference import Array
+from hal_core.discovery.operations import find_operation
 from hal_core.testing.conformance.catalog import require
 from hal_core.testing.conformance.operands import Operand
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Case:
-    """Operands, by their names in the problem and in the order of its buffers, and settings."""
+    """An operation's operands, in the order of its problem's buffers, and its other arguments."""
 
-    kind: Callable[..., Problem]
+    operation: str
     operands: Mapping[str, Operand | None]
     settings: Mapping[str, Any] = field(default_factory=dict)
     options: Options = field(default_factory=Options)
@@ -41,54 +33,56 @@ class Case:
     """Judge each element against its own size, not against the greatest."""
     in_place: str | None = None
     """The input whose memory is also the output's."""
+    shape_argument: str | None = None
+    """The parameter that takes the output's shape."""
+    layer: Callable[..., tuple[Any, dict[str, Any]]] | None = None
+    """Makes a layer of the call's arguments, and gives those that are left for calling it."""
 
     @property
-    def output(self) -> Operand:
-        """The last operand."""
-        *_, last = self.operands.values()
-        assert last is not None
-        return last
+    def outputs(self) -> dict[str, Operand]:
+        """The last operands."""
+        return {name: one for name, one in self.operands.items() if one and one.values is None}
+
+    def parameters(self, shape: tuple[int, ...]) -> dict[str, Any]:
+        """Return the arguments that are no tensors, for an output of this shape."""
+        return {**self.settings, **({self.shape_argument: shape} if self.shape_argument else {})}
 
     @cached_property
-    def expected(self) -> Array:
-        """The right result."""
+    def expected(self) -> dict[str, Array]:
+        """The right results: the reference's, with the host's memory in place of the device's."""
         if self.answer is not None:
-            return np.broadcast_to(np.asarray(self.answer, np.float64), self.output.shape)
-        specs = {
-            name: operand and replace(operand, stretch=None).spec()
-            for name, operand in self.operands.items()
-        }
-        *inputs, _ = (operand and operand.values for operand in self.operands.values())
-        result = reference.solve(self.kind(**specs, **self.settings), inputs)
-        return result.astype(self.output.dtype) if self._is_copy else result
+            answer = np.asarray(self.answer, np.float64)
+            return {name: np.broadcast_to(answer, one.shape) for name, one in self.outputs.items()}
+        form = self._dense_form
+        assert form.problem is not None
+        specs = form.given, form.staged, form.problem.operands
+        ways = list(zip(self.operands.values(), *specs, strict=True))
+        inputs, results = [], {}
+        for one, given, staged, seen in ways[: -len(self.outputs)]:
+            inputs.append(one and _viewed(_moved(_viewed(one.values, given), staged), seen))
+        solved = zip(self.outputs, form.problem.solve(inputs), ways[len(inputs) :], strict=True)
+        for name, result, (_, given, staged, seen) in solved:
+            dense = _moved(_viewed(_moved(np.asarray(result), seen), staged), given)
+            results[name] = dense.reshape(self.outputs[name].shape)
+        return results
 
     def problem(self, alignment: int = MAX_ALIGNMENT) -> Problem | None:
-        """State it as the core would to a plugin; None if the core must first rearrange it."""
-        specs = {name: one.spec(alignment) for name, one in self.operands.items() if one}
-        if not self._is_copy and any(min(spec.strides) < 0 for spec in specs.values()):
-            return None
-        if self.kind is SoftmaxProblem and not all(s.is_contiguous for s in specs.values()):
-            return None
-        if "bias" in specs and not specs["bias"].is_contiguous:
-            return None
-        if self.kind is MatmulProblem:
-            for name in "ab":
-                specs[name] = _broadcast(specs[name], (specs["y"].shape[0], *specs[name].shape[1:]))
-        if self.kind is ElementwiseProblem:
-            specs = _merged({n: _broadcast(spec, specs["y"].shape) for n, spec in specs.items()})
-        return self.kind(**specs, **self.settings, options=self.options)
+        """State it as the core would to a plugin; None if the core must first copy an operand."""
+        form = self._form([one.spec(alignment) if one else None for one in self.operands.values()])
+        as_it_lies = form.problem if form.given == form.staged else None
+        return as_it_lies and replace(as_it_lies, options=self.options)
 
-    def judge(self, result: Array, *, reduced_precision: bool = False) -> None:
-        """Fail unless `result` is right."""
-        expected = self.expected
-        if self._is_copy and self._is_exact_copy:
-            wrong = result != expected
-            wrong &= (result == result) | (expected == expected)
-            require(
-                not wrong.any(), f"{wrong.sum()} elements differ; {_first(wrong, result, expected)}"
-            )
+    def judge(self, name: str, result: Array, *, reduced_precision: bool = False) -> None:
+        """Fail unless `result` is right for this output."""
+        expected, problem = self.expected[name], self._dense_form.problem
+        assert problem is not None
+        tolerance = problem.tolerance(list(problem.roles)[list(self.operands).index(name)])
+        if not tolerance:
+            expected = expected.astype(result.dtype)
+            wrong = (result != expected) & ((result == result) | (expected == expected))
+            first = _first(wrong, result, expected)
+            require(not wrong.any(), f"in {name}, {wrong.sum()} elements differ; {first}")
             return
-        tolerance = reference.TOLERANCE[self.output.dtype.name]
         if self.tolerance is not None:
             tolerance = self.tolerance
         if reduced_precision:
@@ -104,12 +98,12 @@ class Case:
         wrong &= ~(np.isnan(result) & np.isnan(expected))
         require(
             error <= tolerance and not wrong.any(),
-            f"{wrong.sum()} of {wrong.size} elements are wrong (relative error {error:.2g}, "
-            f"allowed {tolerance:g}); {_first(wrong, result, expected)}",
+            f"in {name}, {wrong.sum()} of {wrong.size} elements are wrong (relative error "
+            f"{error:.2g}, allowed {tolerance:g}); {_first(wrong, result, expected)}",
         )
 
     def __str__(self) -> str:
-        parts = []
+        parts = [self.operation + (" as a layer" if self.layer else "")]
         for name, operand in self.operands.items():
             if operand is not None:
                 spec = operand.spec()
@@ -123,16 +117,31 @@ class Case:
             parts.append(f"in place of {self.in_place}")
         return ", ".join(parts)
 
-    @property
-    def _is_copy(self) -> bool:
-        return self.settings.get("kind") is ElementwiseKind.COPY
+    @cached_property
+    def _dense_form(self) -> Form:
+        operands = self.operands.values()
+        return self._form([Operand(x.shape, x.dtype).spec() if x else None for x in operands])
 
-    @property
-    def _is_exact_copy(self) -> bool:
-        """Into a half type, a wider one may be rounded twice, by way of float32."""
-        source = self.operands["a"]
-        assert source is not None
-        return source.dtype.itemsize < 8 or self.output.dtype.name not in ("float16", "bfloat16")
+    def _form(self, specs: Specs) -> Form:
+        operation = find_operation(self.operation)
+        outs: list[Any] = list(specs[len(operation.inputs) :])
+        call = Call(operation.name, outs, packs_once=self.layer is not None)
+        return operation.state(call, specs[: -len(outs)], self.parameters(outs[0].shape))
+
+
+def _viewed(memory: Any, spec: Any) -> Array:
+    """Return the view of an array's elements, in row-major order, that has a spec's strides."""
+    flat = np.ascontiguousarray(memory)
+    return np.lib.stride_tricks.as_strided(
+        flat, spec.shape, [s * flat.itemsize for s in spec.strides]
+    )
+
+
+def _moved(values: Array, spec: Any) -> Array:
+    """Return new memory in which the values lie by a spec's strides."""
+    memory = np.empty(spec.extent[1] // spec.dtype.itemsize, values.dtype)
+    _viewed(memory, spec)[...] = values
+    return memory
 
 
 def _first(wrong: Array, result: Array, expected: Array) -> str:
@@ -140,39 +149,10 @@ def _first(wrong: Array, result: Array, expected: Array) -> str:
     return f"{list(index)} is {result[index]}, not {expected[index]}"
 
 
-def _broadcast(spec: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
-    strides = tuple(
-        stride if size == wanted else 0
-        for size, stride, wanted in zip(spec.shape, spec.strides, shape, strict=True)
-    )
-    return replace(spec, shape=shape, strides=strides)
-
-
-def _merged(specs: dict[str, TensorSpec]) -> dict[str, TensorSpec]:
-    """Sort and merge the axes, as ElementwiseProblem promises."""
-    y = specs["y"]
-    axes = sorted((a for a in range(y.ndim) if y.shape[a] > 1), key=lambda a: -abs(y.strides[a]))
-    shape: list[int] = []
-    strides: dict[str, list[int]] = {name: [] for name in specs}
-    for axis in axes:
-        size = y.shape[axis]
-        if shape and all(strides[n][-1] == spec.strides[axis] * size for n, spec in specs.items()):
-            size *= shape.pop()
-            for kept in strides.values():
-                kept.pop()
-        shape.append(size)
-        for name, spec in specs.items():
-            strides[name].append(spec.strides[axis])
-    return {
-        name: replace(spec, shape=tuple(shape or [1]), strides=tuple(strides[name] or [1]))
-        for name, spec in specs.items()
-    }
-
-
 def well_conditioned(draw: Callable[[], Case]) -> Case:
     """Draw until the result is not all near 0, where a relative error would mean nothing."""
     for _ in range(8):
         case = draw()
-        if np.abs(case.expected).max() >= 0.5:
+        if all(np.abs(result).max() >= 0.5 for result in case.expected.values()):
             break
     return case

@@ -12,11 +12,11 @@ from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from hal_core.contract import ArgumentError
+from hal_core.contract._arrays import FLOAT_TYPES as FLOAT_TYPES
 
 if TYPE_CHECKING:
     from hal_core.testing.conformance.subject import Subject
 
-FLOAT_TYPES = ("float32", "float16", "bfloat16", "float64")
 _MODULES = (
     "enumeration",
     "memory",
@@ -86,6 +86,7 @@ def checks(patterns: Sequence[str] = ()) -> list[Check]:
     for module in _MODULES:
         importlib.import_module(f"{__package__}.checks.{module}")
     found = [declared for module in _MODULES for declared in _declared[module]]
+    found += importlib.import_module(f"{__package__}.checks.operations").defined_checks()
     for pattern in patterns:
         if not any(matches(declared.name, [pattern]) for declared in found):
             areas = ", ".join(dict.fromkeys(one.name.partition(".")[0] for one in found))

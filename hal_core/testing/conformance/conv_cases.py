@@ -7,15 +7,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hal_core.contract import Activation, ConvProblem, Direction, Options
+import hal_core as hal
+from hal_core.contract import Activation, Direction, Options
+from hal_core.contract.operations.conv import BUFFERS
 from hal_core.testing.conformance.cases import Case
 from hal_core.testing.conformance.operands import DENSE, Layout, Operand
 from hal_core.testing.conformance.subject import Subject
 
-_BUFFERS = {
-    Direction.FORWARD: ("x", "w", "bias", "residual", "y"),
-    Direction.BACKWARD_DATA: ("y", "w", "x"),
-    Direction.BACKWARD_WEIGHTS: ("x", "y", "w"),
+_CALLS = {
+    Direction.FORWARD: ("conv", None),
+    Direction.BACKWARD_DATA: ("conv_backward_data", "x_shape"),
+    Direction.BACKWARD_WEIGHTS: ("conv_backward_weights", "w_shape"),
 }
 
 
@@ -157,10 +159,11 @@ def conv_case(
     *,
     bias_type: str | None = None,
     options: Options | None = None,
+    constant_weights: bool = False,
     **settings: Any,
 ) -> Case:
     """Make a case from its inputs' values. `layout` is asked once for each operand."""
-    *inputs, output = _BUFFERS[direction]
+    *inputs, output = BUFFERS[direction]
     operands: dict[str, Operand | None] = dict.fromkeys(inputs)
     for name, array in values.items():
         if name == "bias":
@@ -169,17 +172,23 @@ def conv_case(
             operands[name] = Operand.of(array, dtype, layout())
     operands[output] = Operand.output(geometry.shapes[output], dtype, layout())
     return Case(
-        kind=ConvProblem,
+        operation=_CALLS[direction][0],
         operands=operands,
-        settings={"direction": direction, **geometry.settings, **settings},
+        settings=geometry.settings | settings,
         options=options or Options(),
+        shape_argument=_CALLS[direction][1],
+        layer=_as_layer if constant_weights else None,
     )
+
+
+def _as_layer(x: Any, residual: Any, out: Any, **rest: Any) -> tuple[Any, dict[str, Any]]:
+    return hal.Conv(**rest), {"x": x, "residual": residual, "out": out}
 
 
 def random_inputs(subject: Subject, geometry: Geometry, direction: Direction) -> dict[str, Any]:
     """Draw the two inputs, scaled so that the result is of the order of 1."""
     shapes = geometry.shapes
-    first, second, output = (name for name in _BUFFERS[direction] if name in shapes)
+    first, second, output = (name for name in BUFFERS[direction] if name in shapes)
     products = math.prod(shapes["y"]) * math.prod(shapes["w"][1:])
     terms = max(1, products / math.prod(shapes[output]))
     return {

@@ -32,8 +32,20 @@ def offered_entries(rig: Rig, problem: Problem) -> list[Entry]:
     ]
 
 
+def check_memory(
+    case: Case, before: dict[str, Array], after: dict[str, Array], reduced_precision: bool
+) -> None:
+    """Fail unless the outputs are right, and all else in the operands' allocations is unchanged."""
+    for name, output in case.outputs.items():
+        check_guards(name, output, before[name], after[name])
+    for name in before.keys() - case.outputs.keys():
+        same = np.array_equal(before[name].view(np.uint8), after[name].view(np.uint8))
+        require(same, f"it changed its input {name}, or the memory round it")
+    for name, output in case.outputs.items():
+        case.judge(name, output.view(after[name]), reduced_precision=reduced_precision)
+
+
 def check_guards(name: str, operand: Operand, before: Array, after: Array) -> None:
-    """Fail if any byte of an output's allocation that is not one of its elements has changed."""
     restored = after.copy()
     operand.view(restored)[...] = operand.view(before)
     bits = f"u{operand.dtype.itemsize}"
@@ -41,12 +53,6 @@ def check_guards(name: str, operand: Operand, before: Array, after: Array) -> No
     if changed.size:
         first = int(changed[0]) - operand.origin // operand.dtype.itemsize
         require(False, f"it wrote outside {name}: {changed.size} elements, from offset {first}")
-
-
-def check_unchanged(name: str, before: Array, after: Array) -> None:
-    """Fail if an input's allocation has changed."""
-    same = np.array_equal(before.view(np.uint8), after.view(np.uint8))
-    require(same, f"it changed its input {name}, or the memory round it")
 
 
 class _Placed:
@@ -104,38 +110,34 @@ class DirectTrial:
     def __init__(self, rig: Rig, case: Case) -> None:
         self.rig = rig
         self.case = case
-        *inputs, (self.output_name, _) = case.operands.items()
-        self.inputs = {
+        placed = {
             name: _Placed(rig, operand, slot)
-            for slot, (name, operand) in enumerate(inputs)
-            if operand is not None
+            for slot, (name, operand) in enumerate(case.operands.items())
+            if operand and not (case.in_place and name in case.outputs)
         }
-        self.buffers = [self.inputs[name].buffer if one else None for name, one in inputs]
-        if case.in_place:
-            self.output = self.inputs.pop(case.in_place)
-        else:
-            self.output = _Placed(rig, case.output, len(inputs))
-        self.buffers.append(self.output.buffer)
+        self.outputs = {name: placed[case.in_place or name] for name in case.outputs}
+        self.inputs = {n: one for n, one in placed.items() if one not in self.outputs.values()}
+        placed |= self.outputs
+        self.buffers = [placed[name].buffer if name in placed else None for name in case.operands]
 
     def verify(self, entry: Entry, run: Run, pack: Run | None, *, repeat: bool) -> None:
         """Fail unless the entry is right, stays within its memory, and has its declared traits."""
         rig, buffers = self.rig, list(self.buffers)
         rig.hold((run, pack))
-        for placed in self.inputs.values():
+        for placed in (*self.inputs.values(), *self.outputs.values()):
             placed.reset()
         scratches = []
         if entry.packing and pack:
             packed = _Scratch(rig, "packed weights", entry.packing.nbytes)
             scratches.append(packed)
-            pack(rig.stream, (buffers[1], packed.buffer), None)
+            pack(rig.stream, (buffers[entry.packing.operand], packed.buffer), None)
             rig.stream.flush()
-            buffers[1] = packed.buffer
+            buffers[entry.packing.operand] = packed.buffer
         workspace = None
         if entry.workspace_bytes:
             scratches.append(_Scratch(rig, "workspace", entry.workspace_bytes))
             workspace = scratches[-1].buffer
 
-        self.output.reset()
         run(rig.stream, tuple(buffers), workspace)
         rig.stream.flush()
         first = self._result(entry, scratches)
@@ -143,11 +145,12 @@ class DirectTrial:
             return
         if workspace is not None:
             rig.fill(workspace, 0x3C, entry.workspace_bytes)
-        self.output.reset()
+        for placed in self.outputs.values():
+            placed.reset()
         self._run_captured(run, tuple(buffers), workspace)
         second = self._result(entry, scratches, "on its second run, ")
         require(
-            not entry.deterministic or first.tobytes() == second.tobytes(),
+            not entry.deterministic or first == second,
             "it is declared deterministic, but two runs gave different bits",
         )
 
@@ -164,18 +167,15 @@ class DirectTrial:
             graph.launch(stream)
         stream.flush()
 
-    def _result(self, entry: Entry, scratches: list[_Scratch], when: str = "") -> Array:
-        output = self.output.fetch()
-        inputs = {name: placed.fetch() for name, placed in self.inputs.items()}
+    def _result(self, entry: Entry, scratches: list[_Scratch], when: str = "") -> list[bytes]:
+        placed = self.inputs | self.outputs
+        after = {name: one.fetch() for name, one in placed.items()}
         self.rig.finish()
-        result = self.case.output.view(output)
         try:
             for scratch in scratches:
                 scratch.check_guards()
-            check_guards(self.output_name, self.case.output, self.output.image, output)
-            for name, after in inputs.items():
-                check_unchanged(name, self.inputs[name].image, after)
-            self.case.judge(result, reduced_precision=entry.reduced_precision)
+            before = {name: one.image for name, one in placed.items()}
+            check_memory(self.case, before, after, entry.reduced_precision)
         except AssertionError as error:
             raise type(error)(f"{when}{error}") from None
-        return result
+        return [after[name].tobytes() for name in self.outputs]

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hal_core.contract import MAX_ALIGNMENT, TensorSpec, channels_last_order
+from hal_core.contract._arrays import as_dtype
 from hal_core.contract.reference import Array
-from hal_core.runtime.dtypes import as_dtype
 from hal_core.testing.conformance.subject import Subject
 
 GUARD_BYTES = 2048
@@ -109,7 +109,9 @@ class Operand:
         order, stored, cuts = self._cut
         start = GUARD_BYTES // self.dtype.itemsize + self.layout.shift
         block = flat[start : start + math.prod(stored)].reshape(stored)
-        found: _Flat = block[cuts].transpose(tuple(order.index(a) for a in range(len(order))))
+        found: _Flat = block[(*cuts, ...)].transpose(
+            tuple(order.index(a) for a in range(len(order)))
+        )
         return found
 
     def image(self, slot: int) -> Array:

@@ -2,24 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import hal_core as hal
-from hal_core.contract import (
-    ConvProblem,
-    Direction,
-    ElementwiseKind,
-    MatmulProblem,
-    PoolKind,
-    PoolProblem,
-    SoftmaxProblem,
-)
+from hal_core.discovery.operations import find_operation
 from hal_core.testing.conformance.cases import Case
-from hal_core.testing.conformance.direct import check_guards, check_unchanged
+from hal_core.testing.conformance.direct import check_memory
 from hal_core.testing.conformance.subject import Subject
-
-_Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 
 class PublicTrial:
@@ -29,37 +18,36 @@ class PublicTrial:
         self.device = subject.device
         self.patience = subject.patience
         self.case = case
-        *_, self.output_name = case.operands
-        present = {name: operand for name, operand in case.operands.items() if operand}
-        if case.in_place:
-            del present[self.output_name]
-        self.written = case.in_place or self.output_name
-        self.images = {name: one.image(slot) for slot, (name, one) in enumerate(present.items())}
+        # An input whose memory is also the output's goes by the output's name.
+        names = {name: name for name in case.operands} | {case.in_place: next(iter(case.outputs))}
+        self.images: dict[str, Any] = {}
+        for slot, (name, one) in enumerate(case.operands.items()):
+            if one and names[name] not in self.images:
+                self.images[names[name]] = one.image(slot)
         self.flats = {name: self.device.tensor(image) for name, image in self.images.items()}
-        tensors = dict.fromkeys(case.operands) | {
-            name: operand.view(self.flats[name]) for name, operand in present.items()
-        }
-        self.function, self.args, self.keywords = _call(case, tensors)
-        self.keywords["out"] = tensors[self.written]
+        tensors: list[Any] = [x and x.view(self.flats[names[n]]) for n, x in case.operands.items()]
+        inputs = find_operation(case.operation).inputs
+        outs = tuple(tensors[len(inputs) :])
+        self.function = hal.operation(case.operation)
+        self.keywords = {name: x for name, x in zip(inputs, tensors, strict=False) if name}
+        self.keywords |= case.parameters(outs[0].shape) | {"out": outs if outs[1:] else outs[0]}
+        if case.layer:
+            self.function, self.keywords = case.layer(**self.keywords)
 
     def plan(self) -> Any:
         """Return what the core would choose, and from what."""
         with self._options(None):
-            return hal.plan(self.function, *self.args, **self.keywords)
+            return hal.plan(self.function, **self.keywords)
 
     def verify(self, entry: str | None, *, reduced_precision: bool) -> None:
         """Fail unless the call is right with this entry, or with the core's choice."""
         for name, flat in self.flats.items():
             flat.copy_from(self.images[name])
         with self._options(entry):
-            self.function(*self.args, **self.keywords)
+            self.function(**self.keywords)
         self.device.default_stream.synchronize(self.patience)
         after = {name: flat.numpy() for name, flat in self.flats.items()}
-        output = after.pop(self.written)
-        check_guards(self.output_name, self.case.output, self.images[self.written], output)
-        for name, image in after.items():
-            check_unchanged(name, self.images[name], image)
-        self.case.judge(self.case.output.view(output), reduced_precision=reduced_precision)
+        check_memory(self.case, self.images, after, reduced_precision)
 
     def _options(self, entry: str | None) -> Any:
         options = self.case.options
@@ -69,38 +57,3 @@ class PublicTrial:
             host_fallback=True,
             entry=entry,
         )
-
-
-def _call(case: Case, tensors: Mapping[str, Any]) -> _Call:
-    settings = dict(case.settings)
-    if case.kind is ConvProblem:
-        return _conv_call(settings, tensors)
-    if case.kind is SoftmaxProblem:
-        if tensors["dy"] is not None:
-            return hal.softmax_backward, (tensors["x"], tensors["dy"], 1), settings
-        return hal.log_softmax if settings.get("log") else hal.softmax, (tensors["x"], 1), {}
-    if case.kind is MatmulProblem:
-        return hal.matmul, (tensors["a"], tensors["b"], tensors["bias"]), settings
-    kind = settings.pop("kind")
-    if case.kind is PoolProblem:
-        pool = hal.max_pool if kind is PoolKind.MAX else hal.avg_pool
-        return pool, (tensors["x"], settings.pop("window")), settings
-    if kind is ElementwiseKind.COPY:
-        return hal.copy, (tensors["a"], case.output.dtype), {}
-    if kind is ElementwiseKind.ACTIVATE:
-        return hal.activate, (tensors["a"], settings["activation"]), {}
-    binary = hal.add if kind is ElementwiseKind.ADD else hal.multiply
-    return binary, (tensors["a"], settings.get("scalar", tensors["b"])), {}
-
-
-def _conv_call(settings: dict[str, Any], tensors: Mapping[str, Any]) -> _Call:
-    x, w, y = tensors["x"], tensors["w"], tensors["y"]
-    direction = settings.pop("direction")
-    if direction is Direction.BACKWARD_DATA:
-        return hal.conv_backward_data, (y, w, x.shape), settings
-    if direction is Direction.BACKWARD_WEIGHTS:
-        return hal.conv_backward_weights, (x, y, w.shape), settings
-    residual = {"residual": tensors["residual"]}
-    if settings.pop("constant_weights", False):
-        return hal.Conv(w, tensors["bias"], **settings), (x,), residual
-    return hal.conv, (x, w, tensors["bias"]), settings | residual

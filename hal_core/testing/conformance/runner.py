@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hal_core.contract import ArgumentError, DeviceNotFoundError
-from hal_core.testing.conformance.catalog import Status, checks
+from hal_core.testing.conformance.catalog import Status
 from hal_core.testing.conformance.processes import (
     child_environment,
     describe_death,
@@ -50,7 +50,7 @@ def run_conformance(
         raise ArgumentError(f"The seed is {seed}, but must be 0 or more.")
     timeout = min(timeout, _LONGEST_TIMEOUT_SECONDS)
     report = Report(device=str(device), thorough=thorough, seed=seed)
-    waiting = [check.name for check in checks(only)]
+    waiting: list[str] | None = None  # The worker lists them, since plugins define some.
 
     def note(name: str, reply: dict[str, Any], began: float) -> None:
         seconds = round(time.monotonic() - began, 3)
@@ -59,18 +59,19 @@ def run_conformance(
         if on_result is not None:
             on_result(report.results[-1])
 
-    while waiting:
+    while waiting != []:
         began = time.monotonic()
-        with contextlib.closing(_Worker(report, timeout)) as worker:
+        with contextlib.closing(_Worker(report, only, timeout)) as worker:
             reply = worker.receive()
             if "error" in reply and not report.results:
-                raise DeviceNotFoundError(reply["error"])
+                raise (DeviceNotFoundError if reply["checks"] else ArgumentError)(reply["error"])
             if "device" not in reply:
                 detail = f"no further check can run: {reply.get('error') or reply['detail']}"
                 note("enumeration", {"status": Status.FAILED, "detail": detail}, began)
                 break
             report.device, report.name = reply["device"], reply["name"]
             report.simulated = reply["simulated"]
+            waiting = reply["checks"] if waiting is None else waiting
             while waiting and not reply.get("spoilt"):
                 name, began = waiting.pop(0), time.monotonic()
                 reply = worker.run(name)
@@ -79,13 +80,15 @@ def run_conformance(
 
 
 class _Worker:
-    def __init__(self, report: Report, timeout: float) -> None:
+    def __init__(self, report: Report, only: Sequence[str], timeout: float) -> None:
         self._timeout = timeout
         settings = {name: getattr(report, name) for name in ("device", "thorough", "seed")}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
         self._process = subprocess.Popen(
             python_command(
-                "-m", f"{__package__}.worker", json.dumps(settings | {"timeout": timeout})
+                "-m",
+                f"{__package__}.worker",
+                json.dumps(settings | {"only": list(only), "timeout": timeout}),
             ),
             env=child_environment(),
             stdin=subprocess.PIPE,

@@ -13,6 +13,7 @@ import hal_core as hal
 from hal_core.contract import DeviceContext, DeviceInfo, DeviceNotFoundError, Validity
 from hal_core.discovery.lookup import find_device
 from hal_core.discovery.registry import registry
+from hal_core.runtime.device import device_state
 
 if TYPE_CHECKING:
     from hal_core import Device
@@ -50,7 +51,7 @@ class Subject:
     @cached_property
     def context(self) -> DeviceContext:
         """The device as its plugin has it."""
-        return self.device._open().context
+        return device_state(self.device).context
 
     def rounds(self, quick: int = 1) -> range:
         """Count to `quick`, or to several times that at the thorough depth."""

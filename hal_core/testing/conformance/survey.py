@@ -49,9 +49,10 @@ def survey(
 
 @contextlib.contextmanager
 def quiet_fallback() -> Iterator[None]:
-    """Hide the warning that work runs on the host, which a check asks for on purpose."""
+    """Hide the warning that work runs on the host, and raise a broken decomposition's."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*host", HalWarning)
+        warnings.filterwarnings("error", "core:decomposition.* is skipped", HalWarning)
         yield
 
 

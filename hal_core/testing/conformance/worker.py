@@ -15,21 +15,24 @@ from hal_core.testing.conformance.catalog import Check, ConformanceError, Status
 from hal_core.testing.conformance.subject import Subject, usable_device
 
 
-def serve(replies: TextIO, device: str, thorough: bool, seed: int, timeout: float) -> None:
-    """Describe the device, then run each check whose name arrives on standard input."""
+def serve(
+    replies: TextIO, device: str, only: list[str], thorough: bool, seed: int, timeout: float
+) -> None:
+    """Describe the device and list the checks, then run those whose names arrive as input."""
 
     def reply(message: dict[str, Any]) -> None:
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps(message), file=replies, flush=True)
 
+    by_name: dict[str, Check] = {}
     try:
+        by_name = {check.name: check for check in checks(only)}
         info = usable_device(device)
     except HalError as error:
-        reply({"error": str(error)})
+        reply({"error": str(error), "checks": list(by_name)})
         return
-    by_name = {check.name: check for check in checks()}
     simulated = registry().owner(info).info.simulated
-    reply({"device": str(info), "name": info.name, "simulated": simulated})
+    reply({"device": str(info), "name": info.name, "simulated": simulated, "checks": list(by_name)})
     for line in sys.stdin:
         # A watchdog in C, which works even while the backend holds the GIL.
         faulthandler.dump_traceback_later(timeout, exit=True)

@@ -23,7 +23,7 @@ class _Operand:
     def __init__(self, spec: TensorSpec) -> None:
         self.spec = spec
         self.start, self.stop = spec.extent
-        self.strides = tuple(stride * spec.dtype.itemsize for stride in spec.strides)
+        self.strides = spec.byte_strides
 
     def check(self, stream: SimStream, buffer: Buffer) -> None:
         check_range(stream.card, buffer, self.start, self.stop)
@@ -37,15 +37,19 @@ class _Operand:
 
 def _build(problem: Problem) -> Run:
     operands = [_Operand(spec) if spec else None for spec in problem.operands]
+    count = len(problem.outputs)
 
     def compute(*buffers: Buffer) -> None:
         arrays: list[Any] = [
             operand and operand.view(buffer)
             for operand, buffer in zip(operands, buffers, strict=True)
         ]
-        output = arrays.pop()
+        results = reference.solve(problem, arrays[:-count])
         with np.errstate(all="ignore"):
-            np.copyto(output, reference.solve(problem, arrays), casting="unsafe")
+            for output, result in zip(
+                arrays[-count:], results if count > 1 else [results], strict=True
+            ):
+                np.copyto(output, result, casting="unsafe")
 
     def run(stream: SimStream, buffers: Sequence[Buffer], workspace: Buffer | None) -> None:
         for operand, buffer in zip(operands, buffers, strict=True):

@@ -5,8 +5,7 @@ import mmap
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, assume, given, seed, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, assume, given, seed, settings, strategies as st
 
 import hal_core as hal
 from hal_core.contract import reference

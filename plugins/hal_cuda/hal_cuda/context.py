@@ -10,8 +10,7 @@ import uuid
 from collections import deque
 from typing import Any
 
-from cupy.cuda import driver as cupy_driver
-from cupy.cuda import runtime
+from cupy.cuda import driver as cupy_driver, runtime
 
 from hal_core.contract import (
     ArgumentError,

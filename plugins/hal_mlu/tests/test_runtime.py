@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import hal_core as hal
+from hal_core.runtime.device import device_state
 
 pytestmark = pytest.mark.standin
 IMAGE = b"standin-fatbin 372"
@@ -146,7 +147,7 @@ def test_a_full_card_raises_and_recovers():
 @pytest.mark.standin(QUIRKS="loose_alignment")
 def test_memory_is_aligned_even_if_cnrts_is_not():
     device = hal.device("mlu")
-    context = device._open().context
+    context = device_state(device).context
     device.synchronize()
     buffer = context.allocate(1000)
     assert buffer.handle % 128 and buffer.address % 128 == 0
@@ -193,7 +194,7 @@ def test_streams_kernels_and_descriptors_are_given_back(settings):
             hal.softmax(x, stream=stream)
             stream.close()
             device.kernel(IMAGE, "trap")
-            softmax.entries(device._open().context, SoftmaxProblem(x=spec, y=spec))
+            softmax.entries(device_state(device).context, SoftmaxProblem(x=spec, y=spec))
         gc.collect()
         device.synchronize()
         return neuware().standin_live_handles()

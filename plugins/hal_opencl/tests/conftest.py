@@ -9,17 +9,10 @@ import pytest
 
 import hal_core as hal
 
-_COUNT_DEVICES = "import pyopencl as cl; assert any(p.get_devices() for p in cl.get_platforms())"
-
 
 @pytest.fixture(scope="session")
-def opencl():
+def opencl(needs_opencl):
     """The first OpenCL device."""
-    # Not asked of hal: a broken plugin must fail its tests, not skip them.
-    asked = subprocess.run([sys.executable, "-c", _COUNT_DEVICES], capture_output=True, text=True)
-    if asked.returncode:
-        last_line = asked.stderr.strip().rpartition("\n")[2]
-        _lack(f"there is no OpenCL platform with a device; try pocl-opencl-icd ({last_line})")
     return hal.device("opencl")
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from hal_core.contract import Activation, ElementwiseKind, ElementwiseProblem
+from hal_core.contract import Activation, ElementwiseKind
+from hal_core.contract._arrays import OTHER_TYPES
 from hal_core.testing.conformance.cases import Case
 from hal_core.testing.conformance.catalog import FLOAT_TYPES, Finding, check
 from hal_core.testing.conformance.operands import (
@@ -24,18 +25,12 @@ from hal_core.testing.conformance.operands import (
 from hal_core.testing.conformance.subject import Subject
 from hal_core.testing.conformance.survey import survey
 
-_OTHER_TYPES = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
-
 
 def elementwise_case(
     kind: ElementwiseKind, a: Operand, b: Operand | None, y: Operand, **settings: Any
 ) -> Case:
     """Make a case. The operands have as many axes as each other."""
-    return Case(
-        kind=ElementwiseProblem,
-        operands={"a": a, "b": b, "y": y},
-        settings={"kind": kind, **settings},
-    )
+    return Case(operation=str(kind), operands={"a": a, "b": b, "y": y}, settings=settings)
 
 
 @check("elementwise.copy")
@@ -60,10 +55,10 @@ def a_copy_moves_every_element_between_any_layouts(subject: Subject) -> Finding:
 
 @check("elementwise.convert")
 def a_copy_converts_as_numpy_does(subject: Subject) -> Finding:
-    everything = (*FLOAT_TYPES, *_OTHER_TYPES)
+    everything = (*FLOAT_TYPES, *OTHER_TYPES)
     pairs = list(itertools.permutations(everything if subject.thorough else FLOAT_TYPES, 2))
     if not subject.thorough:
-        for other in _OTHER_TYPES:
+        for other in OTHER_TYPES:
             pairs += [(other, subject.pick(everything)), (subject.pick(everything), other)]
 
     def cases() -> Iterator[Case]:
@@ -115,7 +110,7 @@ def arithmetic_broadcasts_and_works_in_place(
 def every_activation_is_right_far_out_and_keeps_nan(subject: Subject, dtype: str) -> Finding:
     def activate(activation: Activation, values: Any, layout: Callable[[], Layout]) -> Case:
         a, y = Operand.of(values, dtype, layout()), Operand.output(values.shape, dtype, layout())
-        return elementwise_case(ElementwiseKind.ACTIVATE, a, None, y, activation=activation)
+        return elementwise_case(ElementwiseKind.ACTIVATE, a, None, y, name=activation)
 
     def cases() -> Iterator[Case]:
         for _ in subject.rounds():

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hal_core.contract import Activation, MatmulProblem, Options
+from hal_core.contract import Activation, Options
 from hal_core.testing.conformance.cases import Case, well_conditioned
 from hal_core.testing.conformance.catalog import FLOAT_TYPES, Finding, check
 from hal_core.testing.conformance.conv_cases import activation_scale, bias_type
@@ -36,7 +36,7 @@ def matmul_case(
         "bias": bias,
         "y": Operand.output((max(len(a), len(b)), a.shape[1], b.shape[2]), dtype, layout()),
     }
-    return Case(kind=MatmulProblem, operands=operands, settings={"activation": activation})
+    return Case(operation="matmul", operands=operands, settings={"activation": activation})
 
 
 @check("matmul.{dtype}", dtype=FLOAT_TYPES)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hal_core.contract import PoolKind, PoolProblem
+from hal_core.contract import PoolKind
 from hal_core.testing.conformance.cases import Case
 from hal_core.testing.conformance.catalog import FLOAT_TYPES, Finding, check
 from hal_core.testing.conformance.operands import (
@@ -23,6 +23,7 @@ from hal_core.testing.conformance.subject import Subject
 from hal_core.testing.conformance.survey import survey
 
 _LAST = partial(channels_last, 4)
+_OPERATIONS = {PoolKind.MAX: "max_pool", PoolKind.AVERAGE: "avg_pool"}
 
 
 class Axis(NamedTuple):
@@ -65,14 +66,15 @@ def pool_case(
     settings: dict[str, Any] = {
         name: tuple(getattr(axis, name) for axis in axes) for name in Axis._fields[1:]
     }
-    settings |= {"kind": kind, "ceil_mode": sizes != [axis.windows(False) for axis in axes]}
-    if kind is PoolKind.AVERAGE:
-        settings["count_padding"] = count_padding
+    settings |= {
+        "ceil_mode": ceil_mode,
+        "count_padding": count_padding and kind is PoolKind.AVERAGE,
+    }
     operands = {
         "x": Operand.of(x, dtype, layout()),
         "y": Operand.output((*x.shape[:2], *sizes), dtype, layout()),
     }
-    return Case(kind=PoolProblem, operands=operands, settings=settings)
+    return Case(operation=_OPERATIONS[kind], operands=operands, settings=settings)
 
 
 @check("pool.{kind}.{dtype}", kind=PoolKind, dtype=FLOAT_TYPES)

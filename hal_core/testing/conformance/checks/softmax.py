@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hal_core.contract import SoftmaxProblem, reference
+from hal_core.contract import reference
 from hal_core.testing.conformance.cases import Case
 from hal_core.testing.conformance.catalog import FLOAT_TYPES, Finding, check
 from hal_core.testing.conformance.direct import offered_entries
@@ -35,7 +35,9 @@ def softmax_case(
         "dy": None if dy is None else Operand.of(dy, dtype, layout()),
         "y": Operand.output(np.shape(x), dtype, layout()),
     }
-    return Case(kind=SoftmaxProblem, operands=operands, settings={"log": log})
+    if dy is None:
+        return Case(operation="log_" * log + "softmax", operands=operands, settings={"axis": 1})
+    return Case(operation="softmax_backward", operands=operands, settings={"axis": 1, "log": log})
 
 
 @check("softmax.{direction}.{dtype}", direction=("forward", "backward"), dtype=FLOAT_TYPES)

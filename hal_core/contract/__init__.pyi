@@ -1,0 +1,77 @@
+from .caching import (
+    BoundedCache as BoundedCache,
+    cache_directory as cache_directory,
+    write_cache_file as write_cache_file,
+)
+from .calls import Call as Call, Operation as Operation
+from .code_cache import cached_code as cached_code
+from .context import Buffer as Buffer, DeviceContext as DeviceContext
+from .devices import (
+    DeviceInfo as DeviceInfo,
+    DeviceUsage as DeviceUsage,
+    PriorityRange as PriorityRange,
+    ProcessInfo as ProcessInfo,
+    Validity as Validity,
+)
+from .entries import (
+    DECOMPOSED as DECOMPOSED,
+    LAST_RESORT as LAST_RESORT,
+    Entry as Entry,
+    Packing as Packing,
+    Run as Run,
+)
+from .errors import (
+    ArgumentError as ArgumentError,
+    BackendError as BackendError,
+    BackendUnavailableError as BackendUnavailableError,
+    CaptureError as CaptureError,
+    DeviceBusyError as DeviceBusyError,
+    DeviceLostError as DeviceLostError,
+    DeviceNotFoundError as DeviceNotFoundError,
+    HalError as HalError,
+    HalWarning as HalWarning,
+    OutOfMemoryError as OutOfMemoryError,
+    PluginError as PluginError,
+    UnsupportedError as UnsupportedError,
+    WaitTimeoutError as WaitTimeoutError,
+)
+from .forms import Form as Form, Place as Place, Rewrite as Rewrite, Steps as Steps
+from .hookspecs import hookimpl as hookimpl
+from .launch import (
+    LaunchConfig as LaunchConfig,
+    LaunchLimits as LaunchLimits,
+    LaunchRequest as LaunchRequest,
+    NativeKernel as NativeKernel,
+    ceil_div as ceil_div,
+    pad_down as pad_down,
+    pad_up as pad_up,
+)
+from .options import Options as Options
+from .plugin import (
+    CONTRACT_VERSION as CONTRACT_VERSION,
+    LibraryInfo as LibraryInfo,
+    PluginInfo as PluginInfo,
+)
+from .problem import Problem as Problem, Role as Role
+from .problems import (
+    Activation as Activation,
+    ConvProblem as ConvProblem,
+    Direction as Direction,
+    ElementwiseKind as ElementwiseKind,
+    ElementwiseProblem as ElementwiseProblem,
+    MatmulProblem as MatmulProblem,
+    PoolKind as PoolKind,
+    PoolProblem as PoolProblem,
+    SoftmaxProblem as SoftmaxProblem,
+)
+from .specs import (
+    MAX_ALIGNMENT as MAX_ALIGNMENT,
+    TensorSpec as TensorSpec,
+    channels_last_order as channels_last_order,
+    dense_strides as dense_strides,
+)
+from .streams import (
+    NativeEvent as NativeEvent,
+    NativeGraph as NativeGraph,
+    NativeStream as NativeStream,
+)

@@ -1,0 +1,26 @@
+"""What this process has said that "auto" should mean."""
+
+from __future__ import annotations
+
+import weakref
+
+from hal_core.contract import DeviceInfo
+from hal_core.discovery.registry import Registry, registry
+
+
+class Preferences:
+    """Written by the selection of devices, and read when one is looked up."""
+
+    def __init__(self) -> None:
+        self.selected: DeviceInfo | None = None
+        """What `select_device` chose."""
+        self.leased: list[DeviceInfo] = []
+        """The devices that this process has leased, oldest first."""
+
+
+_preferences: weakref.WeakKeyDictionary[Registry, Preferences] = weakref.WeakKeyDictionary()
+
+
+def preferences() -> Preferences:
+    """Return those among the devices of the plugins in force."""
+    return _preferences.setdefault(registry(), Preferences())

@@ -1,0 +1,185 @@
+"""The path of every call. A repeated one is a dictionary look-up and a submission."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from hal_core.contract import MAX_ALIGNMENT, ArgumentError, Call, Operation, UnsupportedError
+from hal_core.planning import choice
+from hal_core.planning.options import SETTING, options
+from hal_core.planning.plans import PlanCache, Prepared
+from hal_core.runtime.engine.queue import WorkspaceError
+from hal_core.runtime.interop.importing import as_view
+from hal_core.runtime.stream import stream_state
+from hal_core.runtime.streams.compute import compute, compute_several
+from hal_core.runtime.streams.state import stream_for
+from hal_core.runtime.tensors.aliasing import check_writable, is_same_view, overlap
+from hal_core.runtime.tensors.layout import layout_of
+from hal_core.runtime.tensors.tensor import Tensor, view_of
+from hal_core.runtime.tensors.view import new_view
+
+Operand: TypeAlias = Any
+"""A Tensor, a NumPy array or any DLPack object."""
+
+PLAN_ONLY: Any = object()
+"""Passed as the stream, it makes a call return what is prepared for it instead of running."""
+
+
+class _SeveralOuts(list[Tensor]):
+    """`out` for several outputs. It has a layout where a tensor has, for a plan's key."""
+
+    @property
+    def _view(self) -> SimpleNamespace:
+        return SimpleNamespace(layout=tuple(view_of(tensor).layout for tensor in self))
+
+
+class Operator:
+    """One operation's plans, for calls that give these of its parameters, in this order."""
+
+    def __init__(self, operation: Operation, *parameters: str, packs_once: bool = False) -> None:
+        self.operation = operation
+        self.plans = PlanCache(1024)
+        self._inputs = operation.inputs
+        self._parameters = parameters
+        self._packs_once = packs_once
+
+    def run(
+        self,
+        inputs: tuple[Any, ...],
+        parameters: tuple[Any, ...],
+        out: Any,
+        stream: Any,
+        imported: bool = False,
+    ) -> Any:
+        """Run a call, planning it first if it is new, and return its output or outputs."""
+        try:
+            key: Any = [SETTING.get(), None if out is None else out._view.layout, parameters]
+            for tensor in inputs:
+                key.append(None if tensor is None else tensor._view.layout)
+            for parameter in parameters:
+                key.append(type(parameter))  # 1, 1.0 and True are equal, but not equally valid.
+            prepared = self.plans.get(key := tuple(key))
+        except (AttributeError, TypeError):
+            prepared = key = None
+        if prepared is None:
+            if not imported:
+                return self._import_and_run(inputs, parameters, out, stream)
+            prepared = self._prepare(key, inputs, parameters, out, stream)
+        operands, state = inputs, None
+        if stream is not None:
+            if stream is PLAN_ONLY:
+                return prepared
+            state = stream_state(stream)
+        if prepared.constants:
+            if prepared.packing is not None and prepared.packing.failure is not None:
+                del self.plans[key]  # One failed packing must not break a layer for good.
+                return self.run(inputs, parameters, out, stream)
+            operands = inputs[:1] + prepared.constants + inputs[1:]
+        try:
+            if prepared.only_output is not None:
+                return compute(prepared.step, prepared.only_output, operands, out, state, self)
+            return self._compute_otherwise(prepared, operands, out, state)
+        except WorkspaceError as shortage:
+            # One that needs less takes its place.
+            try:
+                with options(workspace_limit=prepared.plan.workspace_bytes // 2):
+                    smaller = self._prepare(key, inputs, parameters, out, stream)
+            except UnsupportedError:
+                raise shortage from None
+            if not key or smaller.plan.workspace_bytes >= prepared.plan.workspace_bytes:
+                raise
+        return self.run(inputs, parameters, out, stream)
+
+    def check_outs(self, inputs: Sequence[Tensor | None], outs: Sequence[Tensor]) -> None:
+        """Raise unless the outputs may be written while the inputs are read."""
+        operation, name = self.operation, self.operation.name
+        others = [
+            (n, view_of(t))
+            for n, t in zip(operation.inputs, inputs, strict=True)
+            if n and t is not None
+        ]
+        for out in map(view_of, outs):
+            check_writable(out, f"{name}: out")
+            for other, view in others:
+                in_place = operation.in_place and other in operation.inputs
+                if overlap(view, out) and not (in_place and is_same_view(view, out)):
+                    exactly = f", or exactly {other}" if in_place else ""
+                    raise ArgumentError(
+                        f"{name}: out overlaps {other}. Pass separate memory{exactly}."
+                    )
+            others.append(("another output", out))
+
+    def _import_and_run(
+        self, inputs: tuple[Any, ...], parameters: tuple[Any, ...], out: Any, stream: Any
+    ) -> Any:
+        operation, state = self.operation, None if stream is PLAN_ONLY else stream_state(stream)
+
+        def tensor(operand: Any, name: str | None) -> Any:
+            if isinstance(operand, Tensor) or (operand is None and name not in operation.required):
+                return operand
+            what = f"{operation.name}: {name}"
+            return Tensor(as_view(operand, what, state, written=name == "out"))
+
+        several = isinstance(out, tuple | list) and len(out) > 1
+        out = _SeveralOuts(tensor(one, "out") for one in out) if several else tensor(out, "out")
+        if several and any(one is None for one in out):
+            raise ArgumentError(f"{operation.name}: out holds None. Give every output, or none.")
+        tensors = tuple(map(tensor, inputs, self._inputs))
+        return self.run(tensors, tuple(map(_frozen, parameters)), out, stream, imported=True)
+
+    def _prepare(
+        self, key: Any, inputs: tuple[Any, ...], parameters: tuple[Any, ...], out: Any, stream: Any
+    ) -> Prepared:
+        operation, outs = self.operation, _listed(out)
+        names = [*operation.inputs, *["out"] * len(outs)]
+        layouts = [
+            None if tensor is None else view_of(tensor).layout for tensor in (*inputs, *outs)
+        ]
+        (first, device), *others = ((n, x.device) for n, x in zip(names, layouts, strict=True) if x)
+        specs: list[Any] = [layout and layout.spec for layout in layouts]
+        alignment = min(device.context.alignment, MAX_ALIGNMENT)
+        call = Call(operation.name, specs[len(inputs) :], alignment, self._packs_once)
+        for name, other in others:
+            if other is not device:
+                raise call.error(
+                    f"{first} is on {device}, but {name} is on {other}. "
+                    "Move one with `tensor.to(device)` or `device.tensor(array)`."
+                )
+        named = dict(zip(self._parameters, parameters, strict=True))
+        form = operation.state(call, specs[: len(inputs)], named)
+        self.check_outs(inputs, outs)
+        outputs = [
+            layout_of(device, s.shape, s.strides, s.dtype, s.alignment) for s in call.outputs
+        ]
+        prepared = choice.prepare(operation.name, form, outputs, SETTING.get().options)
+        return self.plans.put(key, prepared) if key else prepared
+
+    def _compute_otherwise(
+        self, prepared: Prepared, inputs: tuple[Any, ...], out: Any, state: Any
+    ) -> Any:
+        """Answer a call that has several outputs, or only empty ones."""
+        layouts, outs = prepared.outputs, _listed(out)
+        stream = stream_for(layouts[0].device, state)
+        if prepared.step is None:
+            new = [Tensor(new_view(layout, stream.queue)) for layout in layouts]
+        else:
+            self.check_outs(inputs, outs)
+            new = list(compute_several(prepared.step, layouts, inputs, outs, stream))
+        return tuple(outs or new) if len(layouts) > 1 else (outs or new)[0]
+
+
+def _listed(out: Any) -> list[Tensor]:
+    return out if isinstance(out, _SeveralOuts) else [] if out is None else [out]
+
+
+def _frozen(value: Any, depth: int = 4) -> Any:
+    """Return lists and arrays as tuples, which a key can hold."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if depth and isinstance(value, list | tuple):
+        return tuple(_frozen(item, depth - 1) for item in value)
+    return value

@@ -1,0 +1,76 @@
+"""An operation whose constants stay the same from call to call."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hal_core.contract import BoundedCache
+from hal_core.planning.dispatch import PLAN_ONLY, Operator
+from hal_core.planning.plans import Packer, PlanCache, Prepared
+from hal_core.runtime.copies.assigning import duplicate
+from hal_core.runtime.engine.ordering import Submission
+from hal_core.runtime.stream import Stream, stream_state
+from hal_core.runtime.streams.state import StreamState, stream_for
+from hal_core.runtime.tensors.layout import dense_layout
+from hal_core.runtime.tensors.tensor import Tensor, view_of
+from hal_core.runtime.tensors.view import View, new_view
+
+
+class Layer(Operator):
+    """Holds a snapshot of the inputs that follow the first, and their packed forms.
+
+    A call gives the other inputs, and no parameters. Layers share their plans through `shared`.
+    """
+
+    def __init__(
+        self,
+        shared: Operator,
+        constants: Sequence[View | None],
+        parameters: tuple[Any, ...],
+        stream: StreamState,
+    ) -> None:
+        super().__init__(shared.operation)
+        self.plans = PlanCache(64)
+        self.constants = tuple(
+            v and Tensor(duplicate(v, stream, v.layout.order)) for v in constants
+        )
+        self._inputs = self._inputs[:1] + self._inputs[1 + len(constants) :]
+        self._shared = shared
+        self._values = copy.deepcopy(parameters)
+        self._packed: BoundedCache[object, tuple[Tensor, Submission]] = BoundedCache(4)
+        # Another library may change its own memory without the core's knowledge.
+        if not stream.queue.synchronous and any(
+            v and v.buffer.owner is not None for v in constants
+        ):
+            Stream(stream).synchronize()
+
+    def _prepare(
+        self, key: Any, inputs: tuple[Any, ...], parameters: tuple[Any, ...], out: Any, stream: Any
+    ) -> Prepared:
+        operands: list[Any] = [inputs[0], *self.constants, *inputs[1:]]
+        prepared: Prepared = self._shared.run(tuple(operands), self._values, out, PLAN_ONLY)
+        if stream is PLAN_ONLY:
+            return prepared
+        packer, packing = prepared.packer, None
+        if packer is not None:
+            number = packer.packing.operand
+            operands[number], packing = self._pack(packer, view_of(operands[number]), stream)
+        constants = tuple(operands[1 : 1 + len(self.constants)])
+        return self.plans.put(key, replace(prepared, constants=constants, packing=packing))
+
+    def _pack(self, packer: Packer, source: View, stream: Any) -> tuple[Tensor, Submission]:
+        known = self._packed.get(packer.key)
+        if known is not None and known[1].failure is None:
+            return known
+        state = stream_for(source.layout.device, stream_state(stream))
+        layout = dense_layout(state.device, (packer.packing.nbytes,), np.dtype(np.uint8))
+        packed = new_view(layout, state.direct)
+        # Queued at once, so that a graph which is being captured does not pack each time.
+        buffers = source.buffer, packed.buffer
+        packing = state.run_now(packer.step, buffers, (source.record,), (packed.record,))
+        return self._packed.put(packer.key, (Tensor(packed), packing))

@@ -1,0 +1,1 @@
+"""Every copy that the core makes by itself."""

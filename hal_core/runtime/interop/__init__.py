@@ -1,0 +1,1 @@
+"""Memory from and to other libraries, with no copy and in the right order."""

@@ -1,0 +1,74 @@
+"""What Tensor's methods do above its own floor, and `from_dlpack`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hal_core.runtime.copies import assigning, with_host
+from hal_core.runtime.device import Device as Device, device, device_state, facade as facade
+from hal_core.runtime.interop import exporting as exporting, importing
+from hal_core.runtime.stream import Event as Event, Stream as Stream, stream_state
+from hal_core.runtime.streams.state import stream_for
+from hal_core.runtime.tensors.aliasing import check_writable
+from hal_core.runtime.tensors.foreign import adopt_array
+from hal_core.runtime.tensors.tensor import Tensor
+from hal_core.runtime.tensors.view import View
+
+
+def from_dlpack(obj: Any, *, stream: Stream | None = None) -> Tensor:
+    """Use another library's array as a tensor, with no copy.
+
+    Work that the library has queued is waited for, on every stream. What it does later is the
+    caller's to order, which the default stream or a borrowed one does by itself.
+
+    Args:
+        obj: A NumPy array, or any object with `__dlpack__`, such as a PyTorch tensor.
+        stream: The stream that the library is told of; by default the current one.
+
+    Returns:
+        A tensor that keeps the memory alive. It is read-only if the array is.
+
+    Raises:
+        ArgumentError: The object's type or alignment cannot be used, or it refuses the export.
+        DeviceNotFoundError: No installed plugin has its device.
+
+    Example:
+        >>> array = np.zeros(2)
+        >>> _ = hal.add(array, 1, out=hal.from_dlpack(array))
+        >>> array.tolist()
+        [1.0, 1.0]
+    """
+    if isinstance(obj, Tensor):
+        return obj
+    if isinstance(obj, np.ndarray):
+        return Tensor(adopt_array(obj, "from_dlpack: the array"))
+    given = stream_state(stream)
+    view = importing.as_view(obj, "from_dlpack: the object", given, for_any_stream=True)
+    stream_for(view.layout.device, given)
+    return Tensor(view)
+
+
+def numpy(view: View, copy: bool) -> NDArray[Any]:
+    """Implement `Tensor.numpy`."""
+    return with_host.download(view) if copy else exporting.share_with_numpy(view)
+
+
+def move(view: View, spec: Any, stream: Stream | None) -> View:
+    """Implement `Tensor.to`."""
+    return assigning.move(view, device_state(device(spec)), stream_state(stream))
+
+
+def contiguous(view: View) -> View:
+    """Return a contiguous copy."""
+    return assigning.duplicate(view, stream_for(view.layout.device))
+
+
+def copy_from(destination: View, source: Any, stream: Stream | None) -> Event:
+    """Implement `Tensor.copy_from`."""
+    check_writable(destination, "copy_from: the destination")
+    given = stream_state(stream)
+    source = importing.as_source(source, "copy_from: the source", given)
+    return Event(*assigning.copy_into(destination, source, given))

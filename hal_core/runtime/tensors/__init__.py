@@ -1,0 +1,1 @@
+"""Views of memory, and the Tensor that users hold for one."""

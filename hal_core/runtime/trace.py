@@ -1,0 +1,42 @@
+"""Profiles as a trace."""
+
+import json
+import os
+from typing import Any
+
+from hal_core.contract import ArgumentError
+from hal_core.runtime.stream import Stream
+
+
+def write_trace(path: str | os.PathLike[str], *streams: Stream) -> None:
+    """Wait for profiling streams, and write their records as a Chrome trace for Perfetto.
+
+    Args:
+        path: The file to write. One that exists is replaced.
+        *streams: One or more streams made with `profiling=True`. Each gets its own track.
+
+    Raises:
+        ArgumentError: A stream keeps no profile, or the file cannot be written.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"write_trace: the path is {path!r}, but must be a file's name.")
+    if not streams or not all(isinstance(stream, Stream) for stream in streams):
+        raise ArgumentError("write_trace: give one or more profiling streams after the path.")
+    events: list[dict[str, Any]] = []
+    tracks: dict[tuple[int, int], int] = {}
+    for number, stream in enumerate(streams):
+        for record in stream.profile():
+            known = (number, record.lane) in tracks
+            track = tracks.setdefault((number, record.lane), len(tracks) + 1)
+            place = {"pid": os.getpid(), "tid": track}
+            if not known:
+                title = f"{stream.device} stream {number}.{record.lane}, priority {stream.priority}"
+                events.append({"ph": "M", "name": "thread_name", "args": {"name": title}, **place})
+            times = {"ts": record.start_ns / 1000, "dur": record.duration_ns / 1000}
+            details = {"name": record.name, "args": {"entry": record.entry}}
+            events.append({"ph": "X", **details, **times, **place})
+    try:
+        with open(path, "w", encoding="utf-8") as file:
+            json.dump({"traceEvents": events, "displayTimeUnit": "ns"}, file)
+    except OSError as error:
+        raise ArgumentError(f"write_trace: cannot write {path}: {error.strerror}.") from error
