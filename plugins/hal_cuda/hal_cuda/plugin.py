@@ -5,32 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
-from hal_core.contract import (
-    DeviceContext,
-    DeviceInfo,
-    DeviceUsage,
-    Entry,
-    LaunchConfig,
-    LaunchLimits,
-    LaunchRequest,
-    LibraryInfo,
-    NativeKernel,
-    NativeStream,
-    PluginInfo,
-    PriorityRange,
-    hookimpl,
-)
+from hal_core import contract
+from hal_core.contract import hookimpl
 
 if TYPE_CHECKING:
-    from hal_core.contract import Problem
     from hal_cuda.context import CudaContext
 
 _DLPACK_CUDA = 2
 
 
 @hookimpl
-def hal_plugin() -> PluginInfo:
-    return PluginInfo(
+def hal_plugin() -> contract.PluginInfo:
+    return contract.PluginInfo(
         name="cuda",
         contract_version=2,
         rank=100,
@@ -41,28 +27,28 @@ def hal_plugin() -> PluginInfo:
 
 
 @hookimpl
-def hal_enumerate_devices() -> Sequence[DeviceInfo]:
+def hal_enumerate_devices() -> Sequence[contract.DeviceInfo]:
     from hal_cuda import devices
 
     return devices.enumerate_devices()
 
 
 @hookimpl
-def hal_device_usage(info: DeviceInfo) -> DeviceUsage:
+def hal_device_usage(info: contract.DeviceInfo) -> contract.DeviceUsage:
     from hal_cuda import usage
 
     return usage.measure(info)
 
 
 @hookimpl
-def hal_libraries() -> Sequence[LibraryInfo]:
+def hal_libraries() -> Sequence[contract.LibraryInfo]:
     from hal_cuda import libraries
 
     return libraries.describe()
 
 
 @hookimpl
-def hal_open_device(info: DeviceInfo) -> DeviceContext:
+def hal_open_device(info: contract.DeviceInfo) -> contract.DeviceContext:
     from hal_cuda import libraries
 
     libraries.import_cupy()
@@ -72,41 +58,47 @@ def hal_open_device(info: DeviceInfo) -> DeviceContext:
 
 
 @hookimpl
-def hal_create_stream(context: DeviceContext, priority: int) -> NativeStream:
+def hal_create_stream(context: contract.DeviceContext, priority: int) -> contract.NativeStream:
     return cast("CudaContext", context).create_stream(priority)
 
 
 @hookimpl
-def hal_priority_range(context: DeviceContext) -> PriorityRange:
+def hal_priority_range(context: contract.DeviceContext) -> contract.PriorityRange:
     return cast("CudaContext", context).priority_range()
 
 
 @hookimpl
-def hal_launch_limits(context: DeviceContext) -> LaunchLimits:
+def hal_launch_limits(context: contract.DeviceContext) -> contract.LaunchLimits:
     from hal_cuda import launch
 
     return launch.limits(cast("CudaContext", context))
 
 
 @hookimpl
-def hal_launch_config(context: DeviceContext, request: LaunchRequest) -> LaunchConfig:
+def hal_launch_config(
+    context: contract.DeviceContext, request: contract.LaunchRequest
+) -> contract.LaunchConfig:
     from hal_cuda import launch
 
     return launch.configure(cast("CudaContext", context), request)
 
 
 @hookimpl
-def hal_load_kernel(context: DeviceContext, code: object, name: str) -> NativeKernel:
+def hal_load_kernel(
+    context: contract.DeviceContext, code: object, name: str
+) -> contract.NativeKernel:
     from hal_cuda import user_kernels
 
     return user_kernels.load(cast("CudaContext", context), code, name)
 
 
 @hookimpl
-def hal_entries(context: DeviceContext, problem: Problem) -> Sequence[Entry]:
+def hal_entries(
+    context: contract.DeviceContext, problem: contract.Problem
+) -> Sequence[contract.Entry]:
     # By name, since importing CudaContext would load CuPy for other vendors' devices too.
     if context.info.backend != "cuda":
         return []
-    from hal_cuda import entries
+    from hal_core.contract.toolkit import entries_by_module
 
-    return entries.offer(context, problem)
+    return entries_by_module("hal_cuda.entries", context, problem)
