@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 
 from hal_core.contract import ArgumentError, BackendError, cached_code
-from hal_cuda import libraries
+from hal_cuda import libraries, packages
 
 _COMPILATION_FAILED = 6
 
@@ -21,6 +21,13 @@ def compile_cached(source: str, name: str, options: Sequence[str]) -> bytes:
 def compile_source(source: str, name: str, options: Sequence[str]) -> bytes:
     """Return a cubin, or raise ArgumentError with the compiler's messages."""
     return compile_with_symbol(source, name, options, None)[0]
+
+
+def compile_kernel(source: str, name: str, capability: tuple[int, int]) -> tuple[bytes, str | None]:
+    """Return the cubin and the symbol of a user's kernel, which may include CUDA's headers."""
+    options = ["-arch=sm_{}{}".format(*capability), "-std=c++17"]
+    options += [f"-I{folder}" for folder in libraries.header_folders()]
+    return compile_with_symbol(source, "kernel.cu", options, name)
 
 
 def compile_with_symbol(
@@ -37,6 +44,8 @@ def compile_with_symbol(
         flags = (ctypes.c_char_p * len(options))(*map(os.fsencode, options))
         if status := nvrtc.nvrtcCompileProgram(program, len(options), flags):
             log = _output(program, "ProgramLog").rstrip(b"\0\n").decode(errors="replace")
+            if "open source file" in log:
+                log += f"\n{packages.header_advice(libraries.nvrtc_version())}"
             if status == _COMPILATION_FAILED:
                 raise ArgumentError(f"{name} does not compile:\n{log}")
             message = f"NVRTC {libraries.nvrtc_version()} cannot compile for this GPU: {log}"

@@ -26,7 +26,7 @@ from hal_core.contract import (
 )
 from hal_cuda.bindings import driver
 from hal_cuda.bindings.driver import DeviceAttribute, PointerAttribute, Status
-from hal_cuda.devices import install_advice
+from hal_cuda.packages import install_advice
 from hal_cuda.streams import CudaStream, call_runtime
 
 _LEGACY_STREAM = 1
@@ -192,7 +192,7 @@ def _start_driver() -> None:
     try:
         runtime.getDeviceCount()
     except runtime.CUDARuntimeError as cause:
-        advice = f"Uninstall CuPy. {install_advice()}"
+        advice = install_advice()
         raise BackendUnavailableError(
             f"The installed CuPy does not suit the NVIDIA driver ({cause}). {advice}", fix=advice
         ) from cause

@@ -36,17 +36,6 @@ def enumerate_devices() -> list[DeviceInfo]:
     return [replace(info, index=index) for index, info in enumerate(found)]
 
 
-def install_advice() -> str:
-    """Say which extra brings the libraries that suit the installed driver."""
-    try:
-        with nvml.session():
-            cuda = nvml.ask("nvmlSystemGetCudaDriverVersion")
-    except BackendUnavailableError:
-        cuda = None
-    extra = "cu12" if cuda and cuda < 13000 else "cu13"
-    return f"In the project's checkout, run `pip install './plugins/hal_cuda[{extra}]'`."
-
-
 def _check_software() -> None:
     cuda = nvml.ask("nvmlSystemGetCudaDriverVersion")
     if cuda and cuda < _OLDEST_CUDA:
@@ -56,6 +45,8 @@ def _check_software() -> None:
             hardware_present=True,
         )
     if importlib.util.find_spec("cupy") is None:
+        from hal_cuda.packages import install_advice  # slow to import
+
         raise BackendUnavailableError(
             "there is an NVIDIA driver, but CuPy is not installed",
             fix=install_advice(),

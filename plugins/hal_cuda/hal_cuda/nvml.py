@@ -46,7 +46,7 @@ def ask(function: str, *args: object) -> Any:
     """Return NVML's answer, or None if this card, driver or user does not get one."""
     try:
         return getattr(pynvml, function)(*args)
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, UnicodeDecodeError):  # Some drivers for WSL garble their text.
         return None
 
 

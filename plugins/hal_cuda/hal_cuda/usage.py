@@ -25,8 +25,5 @@ def measure(info: DeviceInfo) -> DeviceUsage:
 
 
 def _process(process: Any) -> ProcessInfo:
-    try:
-        name = nvml.ask("nvmlSystemGetProcessName", process.pid) or None
-    except UnicodeDecodeError:
-        name = None
+    name = nvml.ask("nvmlSystemGetProcessName", process.pid) or None
     return ProcessInfo(pid=process.pid, name=name, memory=process.usedGpuMemory)

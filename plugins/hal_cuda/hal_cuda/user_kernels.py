@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-import os
 import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
@@ -43,8 +42,7 @@ def load(context: CudaContext, code: object, name: str) -> CudaKernel:
     if isinstance(code, str):
         if "\0" in code + name or not name.strip():
             raise ArgumentError(f"{name!r} is no kernel's name, or its source holds a NUL.")
-        options = ["-arch=sm_{}{}".format(*context.capability), "-std=c++17", *_include_options()]
-        image, symbol = compiler.compile_with_symbol(code, "kernel.cu", options, name)
+        image, symbol = compiler.compile_kernel(code, name, context.capability)
     elif isinstance(code, bytes | bytearray | memoryview) and _is_whole_cubin(bytes(code)):
         image = bytes(code)
     else:
@@ -166,12 +164,3 @@ def _is_whole_cubin(image: bytes) -> bool:
         kind == _ELF_SECTION_WITHOUT_DATA or offset <= len(image)
         for kind, offset in (_ELF_SECTION.unpack_from(image, place) for place in places)
     )
-
-
-@functools.cache
-def _include_options() -> tuple[str, ...]:
-    """Let kernels include cuda_fp16.h, cooperative_groups.h and their kin, where installed."""
-    from cuda import pathfinder
-
-    folders = [pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "cccl")]
-    return tuple(f"-I{folder}" for folder in folders if folder and os.path.isdir(folder))

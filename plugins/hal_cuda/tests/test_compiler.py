@@ -77,7 +77,9 @@ def test_offsets_are_64_bit_as_soon_as_one_operand_needs_it():
 
 def kernels_for(capability):
     hopper = capability == (9, 0)
-    gpu = SimpleNamespace(multiprocessors=100, has_clusters=capability >= (9, 0))
+    gpu = SimpleNamespace(
+        multiprocessors=100, has_clusters=capability >= (9, 0), max_shared_bytes=99 << 10
+    )
     rows, columns, matrix = spec(2, 16000, 1), spec(2, 5, 64), spec(1, 8, 8)
     geometry = {"window": (2, 2), "stride": (2, 2), "padding": ((0, 0),) * 2, "dilation": (1, 1)}
     pooling = contract.PoolProblem(kind="max", x=spec(1, 8, 4, 4), y=spec(1, 8, 2, 2), **geometry)
@@ -102,9 +104,9 @@ def kernels_for(capability):
     if capability >= (8, 0):
         yield conv_few_channels.few_channels_kernel(conv(3), 1)
         tiling = conv_tiled.Tiling(64, 32, 128, 3, 2 if gpu.has_clusters else 1, hopper)
-        yield conv_tiled.tiled_kernel(conv(64), tiling)
+        yield conv_tiled.tiled_kernel(gpu, conv(64), tiling)
         floats = conv(64, dtype="float32")
-        yield conv_tiled.tiled_kernel(floats, tiling._replace(warp_groups=False))
+        yield conv_tiled.tiled_kernel(gpu, floats, tiling._replace(warp_groups=False))
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0), (12, 0)], ids=str)

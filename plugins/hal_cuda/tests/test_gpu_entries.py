@@ -100,9 +100,13 @@ def test_every_engine_keeps_a_long_weight_gradient_in_float32(gpu, dtype, groups
     args, geometry = (gpu.tensor(x), gpu.tensor(dy), shape), {"groups": groups, **PADDED}
     errors = {}
     for candidate in hal.plan(hal.conv_backward_weights, *args, **geometry).candidates:
-        with hal.options(entry=candidate.name):
-            result = hal.conv_backward_weights(*args, **geometry).numpy()
-        errors[candidate.name] = reference.relative_error(result, expected)
+        try:
+            with hal.options(entry=candidate.name):
+                result = hal.conv_backward_weights(*args, **geometry).numpy()
+        except hal.UnsupportedError as refusal:
+            assert "it rounds more than it declares" in str(refusal)
+        else:
+            errors[candidate.name] = reference.relative_error(result, expected)
     # One rounding of the result, and no more.
     allowed = max(float(ml_dtypes.finfo(dtype).eps) * 0.6, 1e-4)
     assert len(errors) > 1

@@ -137,3 +137,15 @@ def test_an_event_that_is_still_needed_is_not_recorded_again(gpu):
     assert early.numpy().tolist() == [7] * 32
     assert not stream.query()
     assert late.numpy().tolist() == [200] * 32
+
+
+def test_managed_memory_can_be_wrapped_up_to_its_end(gpu, cupy):
+    memory = cupy.cuda.ManagedMemory(4 << 20)
+    theirs = cupy.ndarray((256,), np.float32, cupy.cuda.MemoryPointer(memory, 1024))
+    theirs.set(np.arange(256, dtype=np.float32))
+    cupy.cuda.Device().synchronize()
+    ours = gpu.wrap(memory.ptr + 1024, (256,), np.float32, owner=memory)
+    assert hal.add(ours, 1, out=ours).numpy().tolist() == list(range(1, 257))
+    assert theirs.get().tolist() == list(range(1, 257))
+    with pytest.raises(hal.ArgumentError, match="run past"):
+        gpu.wrap(memory.ptr, (1 << 40,), np.float32)

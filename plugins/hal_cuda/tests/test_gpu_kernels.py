@@ -73,6 +73,26 @@ def test_templates_and_nvidias_headers_can_be_used(gpu):
     assert (x.numpy() == 3).all()
 
 
+def test_a_kernel_can_use_the_tensor_cores_through_mma_h(gpu):
+    code = """
+        #include <mma.h>
+        using namespace nvcuda::wmma;
+        __global__ void square(const half* x, float* y) {
+          fragment<matrix_a, 16, 16, 16, half, row_major> a;
+          fragment<matrix_b, 16, 16, 16, half, row_major> b;
+          fragment<accumulator, 16, 16, 16, float> sums;
+          fill_fragment(sums, 0.0f);
+          load_matrix_sync(a, x, 16);
+          load_matrix_sync(b, x, 16);
+          mma_sync(sums, a, b, sums);
+          store_matrix_sync(y, sums, 16, mem_row_major);
+        }
+    """
+    x, y = np.arange(256).reshape(16, 16) % 7, gpu.zeros((16, 16), np.float32)
+    gpu.kernel(code, "square")(gpu.tensor(x.astype(np.float16)), y, items=32)
+    assert np.array_equal(y.numpy(), x @ x)
+
+
 def test_a_launch_respects_the_kernels_own_bound(gpu):
     code = "__global__ void __launch_bounds__(96) small(int* x) { atomicMax(x, blockDim.x); }"
     kernel, x = gpu.kernel(code, "small"), gpu.zeros(1, np.int32)

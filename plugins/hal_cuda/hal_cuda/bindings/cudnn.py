@@ -116,6 +116,7 @@ class Attribute(IntEnum):
     PACK_IDS = 1000, Type.INT64
     PACK_POINTERS = 1001, Type.POINTER
     PACK_WORKSPACE = 1003, Type.POINTER
+    ENGINE_GRAPH = 1300
     ENGINE_INDEX = 1301, Type.INT64
     ENGINE_NUMERICAL_NOTES = 1303, Type.NUMERICAL_NOTE
     ENGINE_BEHAVIOR_NOTES = 1305, Type.BEHAVIOR_NOTE
@@ -214,6 +215,11 @@ class Descriptor:
 def library() -> Any:
     """Return cuDNN, or raise BackendUnavailableError."""
     return libraries.load("cudnn")
+
+
+def version() -> int:
+    """Return cuDNN's release, such as 91900."""
+    return int(library().cudnnGetVersion())
 
 
 def is_loaded() -> bool:

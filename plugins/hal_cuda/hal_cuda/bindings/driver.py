@@ -44,6 +44,7 @@ class DeviceAttribute(IntEnum):
     CAPABILITY_MAJOR = 75
     CAPABILITY_MINOR = 76
     MAX_BLOCK_SHARED_BYTES = 97
+    MEMORY_POOLS = 115
     CLUSTER_LAUNCH = 120
 
 
@@ -74,6 +75,7 @@ class _Extra(IntEnum):
     BUFFER_SIZE = 2
 
 
+CAPTURE_MODE_RELAXED = 2
 MEMORY_TYPE_DEVICE = 2
 LAUNCH_CONFIG = struct.Struct("7I4xQQI4x")
 """CUlaunchConfig: grid, block, shared bytes; stream; attributes and their number."""

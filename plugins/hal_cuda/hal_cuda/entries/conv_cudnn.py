@@ -21,6 +21,7 @@ from hal_core.contract import (
     dense_strides,
 )
 from hal_cuda.bindings.cudnn import Heuristics, Note
+from hal_cuda.entries.cudnn_check import build_checked
 from hal_cuda.entries.cudnn_graph import Engine, Graph
 from hal_cuda.entries.elementwise import weight_packing, with_epilogue
 from hal_cuda.entries.vendor import FIRST_CHOICE, UNFUSED
@@ -33,12 +34,8 @@ _MOST_BESIDE_FUSED = 2
 _LARGEST_SIZE = 2**31 - 1
 # Some engines accept a smaller alignment, and then fault.
 _ALIGNMENT = 16
+_NARROW = Note.DOWN_CONVERT_INPUTS, Note.REDUCED_PRECISION_REDUCTION
 _GENERIC_ENGINE = 0  # of a fused graph: hundreds of times slower than a separate epilogue
-# Engines that round float32 to TF32 without any note that says so.
-_UNDECLARED_TF32 = {(Direction.BACKWARD_WEIGHTS, 17)}
-# Likewise, engines whose error in half precision grows with the length of their sums. Two of them
-# say so for float16 only.
-_UNDECLARED_NARROW_SUMS = {(Direction.BACKWARD_WEIGHTS, index) for index in (47, 61, 63)}
 
 
 def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
@@ -83,7 +80,7 @@ def _offer(
     options, limit = problem.options, problem.options.workspace_limit
     found: dict[str, Entry] = {}
     for engine in _engines(context, problem, order, fused):
-        if engine.compiles or _loses_precision(problem, engine):
+        if engine.compiles or engine.has(*_NARROW):
             continue
         entry = _describe(problem, engine)
         if (
@@ -106,23 +103,18 @@ def _offer(
     return list(found.values())
 
 
-def _loses_precision(problem: ConvProblem, engine: Engine) -> bool:
-    known = (problem.direction, engine.index) in _UNDECLARED_NARROW_SUMS
-    declared = engine.has(Note.DOWN_CONVERT_INPUTS, Note.REDUCED_PRECISION_REDUCTION)
-    return declared or (known and problem.x.dtype.itemsize == 2)
-
-
 def _describe(problem: ConvProblem, engine: Engine) -> Entry:
     tensor_cores = engine.has(Note.TENSOR_CORE)
-    rounds = tensor_cores or (problem.direction, engine.index) in _UNDECLARED_TF32
-    return Entry(
+    declared = Entry(
         name=engine.name(),
         build=engine.build,
         deterministic=not engine.has(Note.NONDETERMINISTIC),
-        reduced_precision=rounds and problem.x.dtype.name == "float32",
+        reduced_precision=tensor_cores and problem.x.dtype.name == "float32",
         # Tensor cores take several groups as one block-diagonal product, so NaN crosses them.
         transform=engine.has(Note.FFT, Note.WINOGRAD) or (tensor_cores and problem.groups > 1),
     )
+    # Checked only when it is built, since running an engine loads its kernels.
+    return replace(declared, build=partial(build_checked, engine, declared))
 
 
 def _engines(

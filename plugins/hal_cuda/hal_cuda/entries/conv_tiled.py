@@ -27,7 +27,8 @@ _STEP_BYTES = 32
 _VECTOR = 8
 _ALTERNATIVE = 25
 _REGISTERS = 65536
-_SHARED_BYTES = 227 * 1024
+_RESERVED_BYTES = 1024
+"""The shared memory that the driver keeps for each block."""
 
 
 def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
@@ -45,7 +46,7 @@ def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
     packing = None if ready else weight_packing(context, w, channels_last_order(4), problem.flip)
     rank = _rank(context, problem)
     for tiling in tilings(context, problem):
-        kernel = tiled_kernel(problem, tiling)
+        kernel = tiled_kernel(context, problem, tiling)
         if kernel.shared_bytes <= context.max_shared_bytes:
             build = partial(kernel.build, context)
             yield Entry(name=str(tiling), rank=rank, packing=packing, build=build)
@@ -87,7 +88,7 @@ def suits_fragments(context: CudaContext, problem: ConvProblem) -> bool:
     )
 
 
-def tiled_kernel(problem: ConvProblem, tiling: Tiling) -> Kernel:
+def tiled_kernel(context: CudaContext, problem: ConvProblem, tiling: Tiling) -> Kernel:
     """Describe a launch of conv_tiled.cu."""
     x, w, y = problem.x, problem.w, problem.y
     pixels, filters, depth = product_shape(problem)
@@ -106,8 +107,10 @@ def tiled_kernel(problem: ConvProblem, tiling: Tiling) -> Kernel:
     if x.dtype.itemsize == 4:
         across = min(tiling.columns // 32, warps)
         registers += sums + 16  # for the operands
+    shared_bytes = ring_bytes + inbox_bytes
     resident = min(
-        _REGISTERS // (registers * tiling.threads), _SHARED_BYTES // (ring_bytes + inbox_bytes)
+        _REGISTERS // (registers * tiling.threads),
+        (context.max_shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES),
     )
     return Kernel(
         file="conv_tiled",
@@ -136,7 +139,7 @@ def tiled_kernel(problem: ConvProblem, tiling: Tiling) -> Kernel:
         operands=problem.operands,
         blocks=ceil_div(pixels, tiling.rows) * column_tiles * tiling.split,
         threads=tiling.threads,
-        shared_bytes=ring_bytes + inbox_bytes,
+        shared_bytes=shared_bytes,
         cluster=tiling.split,
     )
 

@@ -40,7 +40,7 @@ class Graph:
     def __init__(self, context: CudaContext, problem: ConvProblem, order: Sequence[int]) -> None:
         self.context = context
         self.ids = [place for place, spec in enumerate(problem.operands) if spec]
-        self._problem, self._order = problem, order
+        self.problem, self.order = problem, order
         precision = "float64" if problem.x.dtype.name == "float64" else "float32"
         self._precision = cudnn.DATA_TYPES[precision]
         self._virtual_id = _FIRST_VIRTUAL_ID
@@ -62,7 +62,7 @@ class Graph:
         return (Engine(self, config) for config in found)
 
     def _operations(self) -> list[Descriptor]:
-        problem = self._problem
+        problem = self.problem
         operands = [spec and self._tensor(spec, i) for i, spec in enumerate(problem.operands)]
         if problem.direction is Direction.BACKWARD_DATA:
             return [self._convolution(x=operands[2], w=operands[1], y=operands[0])]
@@ -83,7 +83,7 @@ class Graph:
     def _tensor(self, spec: TensorSpec, place: int | None) -> Descriptor:
         shape = spec.shape
         if spec.ndim == 1:
-            shape = (1, spec.size, *[1] * len(self._problem.stride))
+            shape = (1, spec.size, *[1] * len(self.problem.stride))
         self._virtual_id += 1
         virtual = place is None
         return Descriptor(
@@ -93,7 +93,7 @@ class Graph:
                     self._precision if virtual else cudnn.DATA_TYPES[spec.dtype.name]
                 ),
                 Attribute.TENSOR_SHAPE: shape,
-                Attribute.TENSOR_STRIDES: dense_strides(shape, self._order),
+                Attribute.TENSOR_STRIDES: dense_strides(shape, self.order),
                 Attribute.TENSOR_ID: self._virtual_id if virtual else place,
                 Attribute.TENSOR_ALIGNMENT: min(spec.alignment, _USEFUL_ALIGNMENT),
                 Attribute.TENSOR_IS_VIRTUAL: virtual,
@@ -101,7 +101,7 @@ class Graph:
         )
 
     def _convolution(self, *, x: Any, w: Any, y: Any) -> Descriptor:
-        problem = self._problem
+        problem = self.problem
         geometry = Descriptor(
             Kind.CONVOLUTION,
             {
@@ -142,7 +142,7 @@ class Engine:
     """One engine with one setting of its knobs."""
 
     def __init__(self, graph: Graph, config: Descriptor) -> None:
-        self._graph, self._config = graph, config
+        self.graph, self._config = graph, config
         self._plan: Descriptor | None = None
         (engine,) = config.children(Attribute.CONFIG_ENGINE, Kind.ENGINE, 1)
         (self.index,) = engine.numbers(Attribute.ENGINE_INDEX)
@@ -153,11 +153,22 @@ class Engine:
 
     def name(self) -> str:
         """Return a name that is the same in every process with this cuDNN."""
-        knobs = sorted(
-            (*knob.numbers(Attribute.KNOB_TYPE), *knob.numbers(Attribute.KNOB_VALUE))
-            for knob in self._config.children(Attribute.CONFIG_KNOBS, Kind.KNOB_CHOICE, _MOST_KNOBS)
+        return f"cudnn_e{self.index}" + "".join(
+            f"_k{knob}v{value}" for knob, value in self._knobs()
         )
-        return f"cudnn_e{self.index}" + "".join(f"_k{knob}v{value}" for knob, value in knobs)
+
+    def on(self, graph: Graph) -> Engine:
+        """Return this engine and its knobs for a like graph, or raise BackendError."""
+        engine = {Attribute.ENGINE_GRAPH: graph.descriptor, Attribute.ENGINE_INDEX: self.index}
+        config: dict[Attribute, Any] = {Attribute.CONFIG_ENGINE: Descriptor(Kind.ENGINE, engine)}
+        if knobs := self._knobs():
+            config[Attribute.CONFIG_KNOBS] = [
+                Descriptor(
+                    Kind.KNOB_CHOICE, {Attribute.KNOB_TYPE: knob, Attribute.KNOB_VALUE: value}
+                )
+                for knob, value in knobs
+            ]
+        return Engine(graph, Descriptor(Kind.ENGINE_CONFIG, config))
 
     def has(self, *notes: Note) -> bool:
         """Say whether it has any of these numerical notes."""
@@ -169,7 +180,7 @@ class Engine:
 
     def build(self) -> Run:
         """Return a `run` of the problem's buffers."""
-        context, ids, plan = self._graph.context, self._graph.ids, self._finished_plan()
+        context, ids, plan = self.graph.context, self.graph.ids, self._finished_plan()
         execute = cudnn.library().cudnnBackendExecute
         # A pack takes six calls to make, and the pool hands out the same addresses again.
         packs: BoundedCache[tuple[int, ...], Descriptor] = BoundedCache(_REMEMBERED_PACKS)
@@ -189,8 +200,14 @@ class Engine:
 
         return run
 
+    def _knobs(self) -> list[tuple[int, ...]]:
+        return sorted(
+            (*knob.numbers(Attribute.KNOB_TYPE), *knob.numbers(Attribute.KNOB_VALUE))
+            for knob in self._config.children(Attribute.CONFIG_KNOBS, Kind.KNOB_CHOICE, _MOST_KNOBS)
+        )
+
     def _finished_plan(self) -> Descriptor:
-        context = self._graph.context
+        context = self.graph.context
         with context.planning:
             if self._plan is None:
                 handle = planning_handle(context)

@@ -1,0 +1,124 @@
+"""Tries an engine of cuDNN before its first use, since its notes do not tell all that it does."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hal_core.contract import (
+    BackendError,
+    Buffer,
+    ConvProblem,
+    Entry,
+    Run,
+    UnsupportedError,
+    cached_code,
+    pad_up,
+)
+from hal_cuda.bindings import cudnn, driver
+from hal_cuda.entries import known_answers
+from hal_cuda.entries.cudnn_graph import Engine, Graph
+from hal_cuda.entries.known_answers import Findings
+
+if TYPE_CHECKING:
+    from hal_cuda.context import CudaContext
+    from hal_cuda.streams import CudaStream
+
+_FORMAT = 1
+"""Of the stored findings. Raise it when they, or the way that they are found, change."""
+_ALIGNMENT = 256
+_NAN_BYTE = 0xFF
+
+
+def build_checked(engine: Engine, entry: Entry) -> Run:
+    """Build an engine, or raise UnsupportedError unless it is seen to have its entry's traits."""
+    graph = engine.graph
+    card = graph.context.info.name, graph.context.capability, graph.context.multiprocessors
+    key = _FORMAT, card, cudnn.version(), entry.name
+    reason: str | None = "it takes no problem that is small enough"
+    for sample in known_answers.samples(graph.problem, graph.order):
+        stored = cached_code("cudnn", (*key, sample), partial(_examine, engine, sample))
+        if (findings := json.loads(stored)) is not None:
+            reason = known_answers.broken_promise(entry, Findings(*findings))
+            break
+    if reason:
+        raise UnsupportedError(f"it failed a known-answer check: {reason}")
+    return engine.build()
+
+
+def _examine(engine: Engine, sample: ConvProblem) -> bytes:
+    """Return the findings as JSON: null if the engine does not take the sample."""
+    context = engine.graph.context
+    with _beside_captures():
+        try:
+            with context.planning:
+                twin = engine.on(Graph(context, sample, engine.graph.order))
+            run, workspace_bytes = twin.build(), twin.workspace_bytes()
+        except (BackendError, UnsupportedError):
+            context.raise_if_lost("cudnnBackendFinalize")
+            return b"null"
+        solve = partial(_solve, context, sample, engine.graph.order, run, workspace_bytes)
+        return json.dumps(known_answers.examine(sample, solve)).encode()
+
+
+def _solve(
+    context: CudaContext,
+    sample: ConvProblem,
+    order: Sequence[int],
+    run: Run,
+    workspace_bytes: int,
+    inputs: Sequence[Any],
+) -> Any:
+    """Run on a stream of its own, so that it neither waits for queued work nor is captured."""
+    output = sample.operands[-1]
+    assert output is not None
+    result = np.empty([output.shape[axis] for axis in order], output.dtype)
+    arrays = [
+        array if array is None or array.ndim == 1 else array.transpose(order).copy()
+        for array in inputs
+    ]
+    sizes = [0 if array is None else array.nbytes for array in (*arrays, result)]
+    starts = np.cumsum([0, *(pad_up(size, _ALIGNMENT) for size in sizes)]).tolist()
+    with _scratch(context, starts[-1] + workspace_bytes) as (stream, memory):
+        *buffers, workspace = map(memory.at, starts)
+        for buffer, array in zip(buffers, arrays, strict=False):
+            if array is not None:
+                stream.copy_to_device(buffer, array.ctypes.data, array.nbytes)
+        stream.fill(buffers[-1], _NAN_BYTE, result.nbytes)
+        run(stream, buffers, workspace)
+        stream.copy_to_host(result.ctypes.data, buffers[-1], result.nbytes)
+    return result.transpose(np.argsort(order))
+
+
+@contextlib.contextmanager
+def _scratch(context: CudaContext, nbytes: int) -> Iterator[tuple[CudaStream, Buffer]]:
+    """Lend a stream and memory, and wait for that stream at the end."""
+    with contextlib.ExitStack() as stack:
+        stream = stack.enter_context(contextlib.closing(context.create_stream(0)))
+        stack.callback(driver.call, "cuStreamSynchronize", stream.pointer)
+        address, size = ctypes.c_uint64(), ctypes.c_size_t(nbytes)
+        # A plain free waits for the whole device.
+        if context.attribute(driver.DeviceAttribute.MEMORY_POOLS):
+            driver.call("cuMemAllocAsync", ctypes.byref(address), size, stream.pointer)
+            stack.callback(driver.call, "cuMemFreeAsync", address, stream.pointer)
+        else:
+            driver.call("cuMemAlloc_v2", ctypes.byref(address), size)
+            stack.callback(context.discard, partial(driver.call, "cuMemFree_v2"), address)
+        yield stream, Buffer(handle=address.value, address=address.value)
+
+
+@contextlib.contextmanager
+def _beside_captures() -> Iterator[None]:
+    """PyTorch captures in a mode in which any thread's wait spoils it, unless that one opts out."""
+    mode = ctypes.c_int(driver.CAPTURE_MODE_RELAXED)
+    driver.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        driver.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
