@@ -5,10 +5,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PROJECTS := pyproject.toml $(wildcard plugins/*/pyproject.toml)
 SOURCES := hal_core $(patsubst %/plugin.py,%,$(wildcard plugins/*/hal_*/plugin.py))
 
-# CUDA's libraries are gigabytes, so they are fetched only where there is an NVIDIA driver.
-DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | \
-	sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
-CUDA := ./plugins/hal_cuda$(if $(DRIVER),[$(shell [ $(DRIVER) -ge 580 ] && echo cu13 || echo cu12)])
+# CUDA's libraries are gigabytes, and the wrong ones replace PyTorch's. So the plugin is installed
+# bare, and then asked for its extra, which is none without an NVIDIA driver.
+ASK_CUDA := cuda=$$($(BIN)/python -m hal_cuda.packages)
+INSTALL_CUDA := $(ASK_CUDA) && { [ -z "$$cuda" ] || $(INSTALL) $$cuda; }
 
 .PHONY: demo test lint mlu-standin venv
 
@@ -34,15 +34,18 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo: $(PROJECTS) | venv
-	$(INSTALL) -e . -e ./plugins/hal_cpu -e '$(CUDA)'
+	$(INSTALL) -e . -e ./plugins/hal_cpu -e ./plugins/hal_cuda
+	$(INSTALL_CUDA)
 	@touch $@
 
 $(VENV)/.test: $(PROJECTS) | venv
-	$(INSTALL) -e '.[examples,test]' -e ./plugins/hal_cpu -e '$(CUDA)' -e ./plugins/hal_mlu \
-		-e ./plugins/hal_opencl
+	$(INSTALL) -e '.[examples,test]' -e ./plugins/hal_cpu -e ./plugins/hal_cuda \
+		-e ./plugins/hal_mlu -e ./plugins/hal_opencl
+	$(INSTALL_CUDA)
 	@touch $@
 
-# mypy reads the frameworks' own types, so it needs them installed.
+# mypy reads the frameworks' own types, so it needs them installed. CUDA's extra is named again,
+# so that pip picks a PyTorch that goes with it.
 $(VENV)/.lint: $(VENV)/.test
-	$(INSTALL) -e '.[lint,onnx,ray,torch]'
+	$(ASK_CUDA) && $(INSTALL) -e '.[lint,onnx,ray,torch]' $$cuda
 	@touch $@

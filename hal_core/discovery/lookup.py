@@ -20,7 +20,8 @@ from hal_core.discovery.registry import DLPACK_CPU, registry
 
 INSTALL_ADVICE = (
     "Install a plugin beside hal-core, from the project's checkout: `pip install ./plugins/hal_cpu`"
-    " for the CPU, or `pip install './plugins/hal_cuda[cu13]'` for NVIDIA GPUs."
+    " for the CPU, or `pip install ./plugins/hal_cuda` for NVIDIA GPUs, after which `hal doctor`"
+    " names the libraries that suit your driver and PyTorch."
 )
 _FORMS = '"auto", a backend such as "cpu", "backend:index", an index (-1 is the CPU) or a UUID'
 _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")

@@ -1,6 +1,6 @@
 """The installed packages of CUDA, and what to install beside them. It loads none of them.
 
-Run as a program, it prints the name of the extra that suits this environment.
+Run as a program, it prints pip's arguments for the extra that suits this environment, if any.
 """
 
 from __future__ import annotations
@@ -73,7 +73,7 @@ def install_advice() -> str:
             "environment without it."
         )
     commands = [command for library in _RIVALS for command in _removal(library, major)]
-    commands.append(f"pip install './plugins/hal_cuda[{name}]'")
+    commands.append(f"pip install './plugins/hal_cuda[{name}]'{_keep_torch()}")
     return f"In the project's checkout, run `{' && '.join(commands)}`."
 
 
@@ -86,10 +86,10 @@ def library_advice() -> str:
 
 def header_advice(nvrtc_version: str) -> str:
     """Say how to get the headers that PyTorch lacks, without changing any of its packages."""
-    old = nvrtc_version.startswith("12.")
-    names = ("nvcc-cu12", "cccl-cu12") if old else ("crt", "cccl")
-    pins = " ".join(f"'nvidia-cuda-{name}=={nvrtc_version}.*'" for name in names)
-    return f"If the file is one of CUDA's headers, run `pip install {pins}`."
+    # Through cuda-toolkit, since the wheels' own version numbers do not follow the compiler's.
+    part = "nvcc" if nvrtc_version.startswith("12.") else "crt"
+    wheels = f"cuda-toolkit[cccl,{part}]=={nvrtc_version}.*"
+    return f"If the file is one of CUDA's headers, run `pip install '{wheels}'{_keep_torch()}`."
 
 
 def installed(library: str) -> dict[int, metadata.Distribution]:
@@ -114,6 +114,12 @@ def cuda_12_path(part: str, relative: str) -> Path | None:
     return path if path and path.exists() else None
 
 
+def _keep_torch() -> str:
+    """pip respects PyTorch's pins only if it is named, and CuPy may ask for a newer package."""
+    torch = _distribution("torch")
+    return f" torch=={torch.version}" if torch and torch_major() else ""
+
+
 def _removal(library: str, major: int) -> list[str]:
     """Removing a rival takes the shared files with it, so the right package is installed again."""
     found = installed(library)
@@ -129,5 +135,5 @@ def _distribution(name: str) -> metadata.Distribution | None:
     return next(iter(metadata.distributions(name=name)), None)
 
 
-if __name__ == "__main__":
-    print((driver_major() and extra()) or "")
+if __name__ == "__main__" and driver_major() and extra():
+    print(f"-e ./plugins/hal_cuda[{extra()}]{_keep_torch()}")

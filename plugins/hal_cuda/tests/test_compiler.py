@@ -1,6 +1,7 @@
 """The cache of machine code, and what can be checked of our kernels without a GPU."""
 
 import random
+from importlib import metadata
 from types import SimpleNamespace
 
 import numpy as np
@@ -109,12 +110,46 @@ def kernels_for(capability):
         yield conv_tiled.tiled_kernel(gpu, floats, tiling._replace(warp_groups=False))
 
 
-@pytest.mark.parametrize("capability", [(7, 5), (9, 0), (12, 0)], ids=str)
-def test_every_kernel_compiles_for_each_generation(capability):
+@pytest.mark.parametrize(("kilobytes", "blocks"), [(227, 3), (163, 2), (99, 1)])
+def test_a_tiling_asks_for_no_more_blocks_than_the_cards_shared_memory_holds(kilobytes, blocks):
+    gpu = SimpleNamespace(max_shared_bytes=kilobytes << 10)
+    kernel = conv_tiled.tiled_kernel(gpu, conv(64), conv_tiled.Tiling(128, 64, 128, 3))
+    assert (kernel.shared_bytes, kernel.settings["RESIDENT"]) == (72 << 10, blocks)
+
+
+@pytest.fixture
+def version():
     try:
-        version = libraries.nvrtc_version()
+        return libraries.nvrtc_version()
     except BackendUnavailableError:
         pytest.skip("needs NVRTC (the nvidia-cuda-nvrtc wheel)")
+
+
+def test_a_users_kernel_can_include_mma_h(version):
+    wheels = {wheel.name.replace("_", "-") for wheel in metadata.distributions()}
+    if ("nvidia-cuda-nvcc-cu12" if version.startswith("12.") else "nvidia-cuda-crt") not in wheels:
+        pytest.skip("needs CUDA's headers (the cu12 or cu13 extra)")
+    source = """
+        #include <mma.h>
+        using namespace nvcuda::wmma;
+        __global__ void clear(float* y) {
+          fragment<accumulator, 16, 16, 16, float> sums;
+          fill_fragment(sums, 0.0f);
+          store_matrix_sync(y, sums, 16, mem_row_major);
+        }
+    """
+    cubin, symbol = compiler.compile_kernel(source, "clear", (8, 0))
+    assert symbol.encode() in cubin
+
+
+def test_a_missing_header_comes_with_the_wheels_for_this_compiler(version):
+    advice = rf"pip install 'cuda-toolkit\[cccl,(crt|nvcc)\]=={version}\.\*'"
+    with pytest.raises(contract.ArgumentError, match=advice):
+        compiler.compile_kernel("#include <crt/absent.h>", "f", (8, 0))
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0), (12, 0)], ids=str)
+def test_every_kernel_compiles_for_each_generation(version, capability):
     if capability >= (10, 0) and version.startswith("12."):
         pytest.skip("needs NVRTC 13")
     for kernel in kernels_for(capability):

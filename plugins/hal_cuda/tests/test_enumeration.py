@@ -203,14 +203,21 @@ def test_an_old_driver_is_named(nvml):
         hal_enumerate_devices()
 
 
-@pytest.mark.parametrize(("cuda", "extra"), [(12040, "[cu12]"), (13010, "[cu13]")])
-def test_without_cupy_the_fix_names_the_extra_for_this_driver(nvml, monkeypatch, cuda, extra):
+def test_without_cupy_the_fix_names_an_extra(nvml, monkeypatch):
     nvml.add(1)
-    nvml.cuda = cuda
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(BackendUnavailableError, match="CuPy is not installed") as error:
         hal_enumerate_devices()
-    assert extra in error.value.fix
+    assert "./plugins/hal_cuda[cu1" in error.value.fix
+
+
+def test_a_card_whose_name_cannot_be_decoded_is_listed(nvml, monkeypatch):
+    card = nvml.add(1, processes=((41, GIB),))
+    for function in ("nvmlDeviceGetName", "nvmlSystemGetProcessName"):
+        monkeypatch.setattr(pynvml, function, lambda _: b"\xf8\x95\xa0".decode())
+    (info,) = hal_enumerate_devices()
+    assert (info.uuid, info.name, info.validity) == (card.uuid, "NVIDIA GPU", Validity.VALID)
+    assert hal_device_usage(info).processes == (ProcessInfo(pid=41, memory=GIB),)
 
 
 def test_listing_devices_loads_neither_numpy_nor_cupy_nor_cuda(python):

@@ -1,6 +1,9 @@
 """The check of cuDNN's engines before their first use."""
 
+import numpy as np
 import pytest
+
+import hal_core as hal
 
 pytestmark = pytest.mark.gpu
 
@@ -68,3 +71,51 @@ print(len(checks), count.item())
 """
     result = python(program, HAL_CACHE_DIR=str(tmp_path))
     assert result.stdout == "1 2.0\n", result.stderr
+
+
+def test_an_engine_that_hides_its_tf32_is_refused(gpu, python):
+    if gpu.info.capability < (8, 0):
+        pytest.skip("this GPU has no TF32")
+    program = """
+        import numpy as np, hal_core as hal
+        from hal_cuda.entries.cudnn_graph import Engine, Note
+
+        has = Engine.has
+        Engine.has = lambda self, *notes: has(self, *set(notes) - {Note.TENSOR_CORE})
+        gpu, value = hal.device("cuda"), np.float32(1 + 2**-12)
+        x = gpu.tensor(np.full((8, 64, 64, 64), value))
+        w = gpu.tensor(np.eye(64, dtype="f4").reshape(64, 64, 1, 1))
+        refusals = []
+        for candidate in hal.plan(hal.conv, x, w).candidates:
+            try:
+                with hal.options(entry=candidate.name):
+                    assert abs(hal.conv(x, w).numpy() - value).max() < 2**-13, candidate.name
+            except hal.UnsupportedError as refusal:
+                refusals.append(str(refusal))
+        assert any("it rounds more than it declares" in each for each in refusals), refusals
+    """
+    result = python(program)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize(("channels", "taps", "stride"), [(3, 7, 2), (256, 3, 1), (128, 3, 2)])
+def test_cudnns_first_choice_for_a_common_layer_can_be_checked(gpu, dtype, channels, taps, stride):
+    x, w = gpu.empty((32, 56, 56, channels), dtype), gpu.empty((128, taps, taps, channels), dtype)
+    geometry = {"stride": stride, "padding": taps // 2, "layout": "channels_last"}
+    y = gpu.empty(hal.conv_output_shape(x.shape, w.shape, **geometry), dtype)
+    for operation, args, epilogue in (
+        (hal.conv, (x, w), {}),
+        (hal.conv, (x, w, gpu.empty(128, dtype)), {"activation": "relu"}),
+        (hal.conv_backward_data, (y, w, x.shape), {}),
+        (hal.conv_backward_weights, (x, y, w.shape), {}),
+    ):
+        candidates = hal.plan(operation, *args, **geometry, **epilogue).candidates
+        first = next(each.name for each in candidates if each.name.startswith("cuda:cudnn"))
+        try:
+            with hal.options(entry=first):
+                assert hal.plan(operation, *args, **geometry, **epilogue).entry == first
+        except hal.UnsupportedError as refusal:
+            # Some weight gradients do sum in half precision, or in TF32.
+            assert operation is hal.conv_backward_weights, refusal
+            assert "it rounds more than it declares" in str(refusal)

@@ -5,6 +5,7 @@ import pytest
 MAIN = """
     #include <dlfcn.h>
     #include <stddef.h>
+    size_t cudnnGetCudartVersion(void) { return 12000; }
     size_t cudnnGetVersion(void) {
         return ((size_t (*)(void))dlsym(dlopen("libcudnn_graph.so.9", RTLD_NOW), "version"))();
     }
@@ -12,6 +13,7 @@ MAIN = """
 DESCRIBE = """
     import ctypes, os, types
     from cuda import pathfinder
+    from hal_cuda import packages
     from hal_cuda.plugin import hal_libraries
 
     def load(name):
@@ -20,6 +22,9 @@ DESCRIBE = """
         return types.SimpleNamespace(abs_path=os.environ["WHEEL"] + "/libcudnn.so.9")
 
     pathfinder.load_nvidia_dynamic_lib = load
+    packages.cuda_12_path = lambda *_: None
+    packages.clash = lambda _: None
+    packages.library_advice = lambda: "Advice."
     if "ALREADY_LOADED" in os.environ:
         ctypes.CDLL(os.environ["ALREADY_LOADED"])
     found = {library.name: library for library in hal_libraries()}
@@ -42,7 +47,7 @@ def test_all_of_cudnn_comes_from_one_place_whatever_the_library_path_holds(insta
     wheel, system = install_cudnn("wheel", 91902), install_cudnn("system", 90501)
     result = python(DESCRIBE, WHEEL=wheel, LD_LIBRARY_PATH=system)
     assert f"version='9.19.2', path='{wheel}/libcudnn.so.9', problem=None" in result.stdout
-    assert "nvrtc was not found. In the project's checkout, run `pip install" in result.stdout
+    assert "nvrtc was not found. Advice." in result.stdout
 
 
 def test_a_part_of_another_cudnn_that_is_already_loaded_is_named(install_cudnn, python):

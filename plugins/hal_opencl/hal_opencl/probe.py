@@ -6,6 +6,7 @@ It also runs in a helper process, so it imports the standard library only.
 from __future__ import annotations
 
 import ctypes
+import os
 import sys
 import uuid
 from collections.abc import Iterator
@@ -65,6 +66,8 @@ def open_loader(extension_module: str) -> ctypes.CDLL:
     """Return the OpenCL loader that PyOpenCL uses, given the path of its compiled module."""
     if sys.platform == "win32":
         return ctypes.WinDLL("OpenCL")
+    # The loader in some wheels crashes without this, which importing PyOpenCL would have set.
+    os.environ["PYOPENCL_HOME"] = os.path.dirname(os.path.abspath(extension_module))
     # A wheel bundles its own loader. Symbols are looked up in a module's dependencies too.
     return ctypes.CDLL(extension_module)
 

@@ -1,6 +1,7 @@
 /* An OpenCL driver that can only describe two like devices. The environment sets its ways:
  *   STAND_IN_FAULT    crash, exit, hang or chatter
  *   STAND_IN_NAME, STAND_IN_VERSION, STAND_IN_EXTENSIONS    what each device says
+ *   STAND_IN_TELL    the variable whose value is given as the driver's version
  *   STAND_IN_SAME_UUID    both give one UUID
  */
 #include <signal.h>
@@ -57,7 +58,7 @@ static int device_info(Object *self, unsigned query, size_t room, void *out, siz
     case 0x101f: NUMBER(uint64_t, 8ull << 30); /* memory */
     case 0x1027: case 0x1028: NUMBER(uint32_t, 1); /* it and its compiler are available */
     case 0x102b: TEXT(setting("STAND_IN_NAME", "Stand-in card"));
-    case 0x102d: TEXT("12.34");
+    case 0x102d: TEXT(getenv("STAND_IN_TELL") ? setting(getenv("STAND_IN_TELL"), "") : "12.34");
     case 0x102e: TEXT("FULL_PROFILE");
     case 0x102f: TEXT(setting("STAND_IN_VERSION", "OpenCL 3.0 stand-in"));
     case 0x1030: TEXT(setting("STAND_IN_EXTENSIONS", "cl_khr_device_uuid"));

@@ -59,6 +59,14 @@ def test_a_card_is_described_as_its_driver_says(listed):
     assert ("libstandin.so", "12.34") in [(it.name, it.version) for it in plugin.hal_libraries()]
 
 
+def test_the_loader_is_told_pyopencls_folder_as_older_wheels_need(listed, monkeypatch):
+    import pyopencl
+
+    monkeypatch.delenv("PYOPENCL_HOME", raising=False)
+    told = listed(tell="PYOPENCL_HOME")[0].extra["driver_version"]
+    assert told == os.path.dirname(pyopencl.__file__)
+
+
 def test_a_mig_slice_has_the_prefix_that_cuda_gives_it(listed):
     assert listed(name="NVIDIA A100 MIG 1g.5gb")[0].uuid == FIRST.replace("GPU", "MIG")
 

@@ -15,6 +15,7 @@ from hal_core.contract import (
     BackendError,
     Buffer,
     ConvProblem,
+    Direction,
     Entry,
     Run,
     UnsupportedError,
@@ -22,6 +23,7 @@ from hal_core.contract import (
     pad_up,
 )
 from hal_cuda.bindings import cudnn, driver
+from hal_cuda.bindings.cudnn import Heuristics
 from hal_cuda.entries import known_answers
 from hal_cuda.entries.cudnn_graph import Engine, Graph
 from hal_cuda.entries.known_answers import Findings
@@ -30,41 +32,64 @@ if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
     from hal_cuda.streams import CudaStream
 
-_FORMAT = 1
+_FORMAT = 2
 """Of the stored findings. Raise it when they, or the way that they are found, change."""
 _ALIGNMENT = 256
 _NAN_BYTE = 0xFF
 
 
+class _NotTakenError(Exception):
+    """The engine refuses a sample. This is not stored, since its cause may pass."""
+
+
 def build_checked(engine: Engine, entry: Entry) -> Run:
-    """Build an engine, or raise UnsupportedError unless it is seen to have its entry's traits."""
-    graph = engine.graph
-    card = graph.context.info.name, graph.context.capability, graph.context.multiprocessors
+    """Build an engine, or raise UnsupportedError unless it is seen to keep our promises."""
+    context, problem = engine.graph.context, engine.graph.problem
+    card = context.info.name, context.capability, context.multiprocessors
     key = _FORMAT, card, cudnn.version(), entry.name
-    reason: str | None = "it takes no problem that is small enough"
-    for sample in known_answers.samples(graph.problem, graph.order):
-        stored = cached_code("cudnn", (*key, sample), partial(_examine, engine, sample))
-        if (findings := json.loads(stored)) is not None:
-            reason = known_answers.broken_promise(entry, Findings(*findings))
-            break
-    if reason:
-        raise UnsupportedError(f"it failed a known-answer check: {reason}")
-    return engine.build()
+    for sample in known_answers.samples(problem, engine.graph.order):
+        try:
+            stored = cached_code("cudnn", (*key, sample), partial(_examine, engine, sample))
+        except _NotTakenError:
+            continue
+        findings = Findings(*json.loads(stored))
+        if reason := known_answers.broken_promise(entry, problem.options, findings):
+            raise UnsupportedError(f"it failed a known-answer check: {reason}")
+        return engine.build()
+    raise UnsupportedError("it takes no problem that is small enough for a known-answer check")
 
 
 def _examine(engine: Engine, sample: ConvProblem) -> bytes:
-    """Return the findings as JSON: null if the engine does not take the sample."""
+    """Return the findings as JSON."""
     context = engine.graph.context
     with _beside_captures():
-        try:
-            with context.planning:
-                twin = engine.on(Graph(context, sample, engine.graph.order))
-            run, workspace_bytes = twin.build(), twin.workspace_bytes()
-        except (BackendError, UnsupportedError):
-            context.raise_if_lost("cudnnBackendFinalize")
-            return b"null"
+        with context.planning:
+            twin = _twin(engine, sample)
+        run, workspace_bytes = twin.build(), twin.workspace_bytes()
         solve = partial(_solve, context, sample, engine.graph.order, run, workspace_bytes)
         return json.dumps(known_answers.examine(sample, solve)).encode()
+
+
+def _twin(engine: Engine, sample: ConvProblem) -> Engine:
+    """Plan the same engine for the sample, with the same knobs if they suit it."""
+    context = engine.graph.context
+    with contextlib.suppress(BackendError):
+        graph = Graph(context, sample, engine.graph.order)
+        with contextlib.suppress(BackendError, UnsupportedError):
+            return _planned(engine.on(graph))
+        # A weight gradient's knobs say how its long sums are split, so no others speak for them.
+        if sample.direction is not Direction.BACKWARD_WEIGHTS:
+            for other in graph.engines(Heuristics.MODE_A):
+                if (other.index, other.notes) == (engine.index, engine.notes):
+                    with contextlib.suppress(UnsupportedError):
+                        return _planned(other)
+    context.raise_if_lost("cudnnBackendFinalize")
+    raise _NotTakenError
+
+
+def _planned(engine: Engine) -> Engine:
+    engine.workspace_bytes()
+    return engine
 
 
 def _solve(

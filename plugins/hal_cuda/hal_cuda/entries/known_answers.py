@@ -13,6 +13,7 @@ from hal_core.contract import (
     ConvProblem,
     Direction,
     Entry,
+    Options,
     TensorSpec,
     dense_strides,
     reference,
@@ -26,7 +27,7 @@ _OUTPUTS = 64
 _OUTPUTS_FOR_WEIGHTS = 576  # They are the terms of its sums, which kernels split only when long.
 _CHANNELS = 64
 _GROUPS = 16
-_LONGEST_AXIS = 1024
+_MOST_ELEMENTS = 1 << 21  # Of one image, which long strides would make huge.
 # Sums in float32 stay far below this. One rounding to TF32's or float16's 11 bits is far above.
 _FULL_PRECISION = 1e-4
 _ANY_PRECISION = 5e-2
@@ -72,14 +73,14 @@ def examine(sample: ConvProblem, solve: Solver) -> Findings:
     return Findings(error, bool((wanted & ~found).any()), bool((found & ~wanted).any()))
 
 
-def broken_promise(entry: Entry, findings: Findings) -> str | None:
-    """Say what the kernel does that its entry's traits do not allow."""
+def broken_promise(entry: Entry, options: Options, findings: Findings) -> str | None:
+    """Say what the kernel does that its entry's traits or the options do not allow."""
     if findings.error > (_ANY_PRECISION if entry.reduced_precision else _FULL_PRECISION):
         return f"it rounds more than it declares (an error of {findings.error:.1e})"
     if findings.loses_nan:
         return "it loses NaN"
-    if findings.spreads_nan and not entry.transform:
-        return "it spreads NaN beyond its windows"
+    if findings.spreads_nan and options.direct_only:
+        return "it spreads NaN beyond its windows, and direct_only is on"
     return None
 
 
@@ -94,14 +95,16 @@ def _resized(
 
     sizes, taps = problem.x.shape[2:], problem.w.shape[2:]
     outputs = _OUTPUTS_FOR_WEIGHTS if problem.direction is Direction.BACKWARD_WEIGHTS else _OUTPUTS
-    side = round(outputs ** (1 / max(sum(size > 1 for size in sizes), 1)))
+    root = 1 / max(sum(size > 1 for size in sizes), 1)
+    side = round(outputs**root)
+    longest = math.ceil((_MOST_ELEMENTS / (groups * channels)) ** root)
     axes = zip(sizes, taps, problem.stride, problem.dilation, problem.padding, strict=True)
     x_sizes, y_sizes, padding = [], [], []
     for size, count, step, gap, (before, _) in axes:
         reach = (count - 1) * gap + 1
         pad = min(before, reach)
         wanted = side * step + max(reach - 1 - 2 * pad, 0)
-        length = max(1 if size == 1 else min(wanted, _LONGEST_AXIS), reach - 2 * pad)
+        length = max(1 if size == 1 else min(wanted, longest), reach - 2 * pad)
         x_sizes.append(length)
         y_sizes.append((length + 2 * pad - reach) // step + 1)
         padding.append((pad, pad))

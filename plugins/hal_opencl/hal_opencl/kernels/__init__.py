@@ -35,6 +35,7 @@ TYPES = (
     *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
 )
 _ACTIVATIONS = (None, *Activation)
+_NULL = struct.pack("P", 0)  # PyOpenCL 2025.1 refuses None for a buffer.
 _LONG = struct.Struct("q")
 
 
@@ -93,7 +94,7 @@ class Kernel:
         def run(stream: OpenCLStream, buffers: Sequence[Buffer | None], workspace: object) -> None:
             arguments: list[Any] = []
             for buffer in buffers:
-                memory, offset = (None, 0) if buffer is None else (buffer.handle, buffer.offset)
+                memory, offset = (_NULL, 0) if buffer is None else (buffer.handle, buffer.offset)
                 arguments += memory, _LONG.pack(offset)
             self._launcher(stream, grid, block, [*arguments, *constants])
 
