@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import operator
 from collections import deque
@@ -20,8 +21,16 @@ from hal_core.contract import (
     pad_up,
 )
 from hal_mlu import libraries, probe
-from hal_mlu.bindings.cndrv import DEVICE, GET_CONTEXT_SETTING, Attribute, ContextSetting, cndrv
-from hal_mlu.bindings.cnrt import OLDEST_MAJOR, CopyKind, cnrt
+from hal_mlu.bindings.cndrv import (
+    DEVICE,
+    GET_CONTEXT_SETTING,
+    Attribute,
+    ContextSetting,
+    MemoryAttribute,
+    MemoryType,
+    cndrv,
+)
+from hal_mlu.bindings.cnrt import OLDEST_MAJOR, cnrt
 from hal_mlu.bindings.library import INT, POINTER, UINT64
 from hal_mlu.bindings.status import Status
 from hal_mlu.streams import MluStream
@@ -44,7 +53,10 @@ class MluContext(DeviceContext):
         self._device = cndrv.fetch("cnDeviceGet", DEVICE, self.ordinal)
         self.handle = cndrv.fetch("cnSharedContextAcquire", POINTER, self._device)
         self.generation = self.attribute(Attribute.CAPABILITY_MAJOR)
-        self.has_bfloat16 = bool(self.optional_attribute(Attribute.BFLOAT16))
+        # An MLU370 may report the type, but CNNL neither computes with it nor converts it there.
+        self.has_bfloat16 = self.generation >= 5 and bool(
+            self.optional_attribute(Attribute.BFLOAT16)
+        )
         self.has_tf32 = bool(self.optional_attribute(Attribute.TF32))
         self.idle_notifiers: tuple[deque[int], deque[int]] = (deque(), deque())
         """Untimed and timed notifiers that nobody refers to."""
@@ -99,15 +111,14 @@ class MluContext(DeviceContext):
         cnrt.call("cnrtFreeHost", buffer.handle)
 
     def wrap(self, address: int, nbytes: int) -> Buffer:
+        # Other vendors share our DLPack code, so the memory may be anybody's.
+        if not self._owns(address, address + nbytes):
+            raise ArgumentError(
+                f"The {nbytes} bytes at {address:#x} are not all in the memory of {self.info}. "
+                "Check the pointer, the shape and the device, or copy with `dev.tensor`."
+            )
         # DLPack has no way to name an MLU's queue, so the owner's work can only be waited for.
         self.synchronize()
-        # Other vendors share our DLPack code. Reading both ends shows whose memory this is.
-        for end in (address, address + nbytes - 1) if nbytes else ():
-            if not self._can_read(end):
-                raise ArgumentError(
-                    f"The {nbytes} bytes at {address:#x} are not all in the memory of {self.info}. "
-                    "Check the pointer, the shape and the device, or copy with `dev.tensor`."
-                )
         return Buffer(handle=address, address=address)
 
     def synchronize(self) -> None:
@@ -143,12 +154,9 @@ class MluContext(DeviceContext):
                 "Create a queue, or use `dev.default_stream`."
             )
         if 0 < handle < 2**64:
-            try:
-                cnrt.fetch_last("cnrtQueueGetPriority", INT, handle)
-            except BackendError:
-                pass
-            else:
-                return handle
+            with contextlib.suppress(BackendError):
+                if cndrv.fetch_last("cnQueueGetContext", POINTER, handle) == self.handle:
+                    return handle
         raise ArgumentError(
             f"{stream!r} is not a queue of {self.info}. Pass a torch_mlu stream, or a cnrtQueue_t."
         )
@@ -156,14 +164,23 @@ class MluContext(DeviceContext):
     def borrow_stream(self, handle: int) -> MluStream:
         return MluStream(self, handle, owned=False)
 
-    def _can_read(self, address: int) -> bool:
-        if not 0 < address < 2**64:
-            return False
-        try:
-            cnrt.call("cnrtMemcpy", (ctypes.c_char * 1)(), address, 1, CopyKind.DEVICE_TO_HOST)
-        except BackendError:
-            return False
-        return True
+    def _owns(self, start: int, end: int) -> bool:
+        """Say whether this card's allocations cover a range. An allocator may join several."""
+        wanted = {
+            MemoryAttribute.TYPE: MemoryType.DEVICE,
+            MemoryAttribute.DEVICE_ORDINAL: self.ordinal,
+        }
+        base, size = UINT64(), UINT64()
+        with contextlib.suppress(BackendError):
+            while 0 < start < end <= 2**64:
+                found = {
+                    fact: cndrv.fetch("cnGetMemAttribute", INT, fact, start) for fact in wanted
+                }
+                cndrv.call("cnMemGetAddressRange", ctypes.byref(base), ctypes.byref(size), start)
+                if found != wanted or base.value + size.value <= start:
+                    break
+                start = base.value + size.value
+        return start >= end
 
 
 def _check_runtime() -> None:

@@ -122,6 +122,24 @@ def test_a_fault_that_only_a_sync_reports_never_gives_numbers(settings):
         device.zeros((2,), "int8")
 
 
+@pytest.mark.parametrize(
+    "code", [100003, 100016, *range(100123, 100128), 100130, *range(100134, 100139)]
+)
+def test_every_fatal_code_loses_the_device_whichever_call_gives_it(code):
+    x = hal.device("mlu").tensor(np.ones(4, np.float32))
+    os.environ["STANDIN_FAIL"] = f"cnrtMemcpyAsync={code}"
+    with pytest.raises(hal.DeviceLostError, match=str(code)):
+        x.numpy()
+
+
+@pytest.mark.parametrize("code", [100053, 100061])
+def test_a_queue_for_which_there_is_no_memory_is_out_of_memory(code):
+    device = hal.device("mlu")
+    os.environ["STANDIN_FAIL"] = f"cnrtQueueCreateWithPriority={code}"
+    with pytest.raises(hal.OutOfMemoryError, match=str(code)):
+        device.stream().synchronize()
+
+
 def test_a_failed_call_names_itself_and_leaves_the_stream_usable():
     device = hal.device("mlu")
     x = device.tensor(np.zeros(4, np.float32))
@@ -134,8 +152,8 @@ def test_a_failed_call_names_itself_and_leaves_the_stream_usable():
     assert hal.softmax(x).numpy().tolist() == [0.25] * 4
 
 
-@pytest.mark.standin(USED_MB=23308 - 64)
-def test_a_full_card_raises_and_recovers():
+@pytest.mark.parametrize("settings", [{"USED_MB": 23308 - 64}, {"CAP_MB": 64}])
+def test_a_full_card_or_a_memory_cap_raises_and_recovers(settings):
     device = hal.device("mlu")
     held = device.empty((40 << 20,), "uint8")
     with pytest.raises(hal.OutOfMemoryError):
@@ -156,24 +174,37 @@ def test_memory_is_aligned_even_if_cnrts_is_not():
     assert np.array_equal(device.tensor(values).numpy(), values)
 
 
+def allocated(nbytes):
+    address = ctypes.c_void_p()
+    assert neuware().cnrtMalloc(ctypes.byref(address), ctypes.c_size_t(nbytes)) == 0
+    return address.value
+
+
 @pytest.mark.standin(CARDS="370,370")
-def test_only_this_cards_memory_and_queues_are_taken_from_others():
+def test_the_driver_is_asked_whose_memory_a_pointer_is():
     first, second = hal.devices("mlu")
     first.zeros((1,), "int8").numpy()
-    address, host = ctypes.c_void_p(), np.zeros(16, np.uint8)
-    assert neuware().cnrtMalloc(ctypes.byref(address), ctypes.c_size_t(16)) == 0
-    queue = fetch("cnrtQueueCreate", ctypes.c_void_p)
-
-    wrapped = first.wrap(address.value, (4,), "int32")
-    wrapped.copy_from(np.int32([3, 1, 4, 1]), stream=first.borrow_stream(queue))
-    assert wrapped.numpy().tolist() == [3, 1, 4, 1]
+    address, later, host = allocated(16), allocated(16), np.zeros(16, np.uint8)
     for device, pointer, size in (
-        (first, address.value, 17),
-        (second, address.value, 16),
         (first, host.ctypes.data, 16),
+        (first, address, 17),
+        (first, address, later + 16 - address),  # Its two ends are the card's.
+        (second, address, 16),
     ):
         with pytest.raises(hal.ArgumentError, match="not all in the memory of"):
             device.wrap(pointer, (size,), "uint8")
+    inside = first.wrap(address + 4, (3,), "int32")
+    inside.copy_from(np.int32([3, 1, 4]))
+    assert inside.numpy().tolist() == [3, 1, 4]
+
+
+@pytest.mark.standin(CARDS="370,370")
+def test_only_this_cards_queues_are_borrowed():
+    first, second = hal.devices("mlu")
+    x = first.zeros((4,), "int32")
+    queue = fetch("cnrtQueueCreate", ctypes.c_void_p)
+    x.copy_from(np.int32([3, 1, 4, 1]), stream=first.borrow_stream(queue))
+    assert x.numpy().tolist() == [3, 1, 4, 1]
     for device, stream in ((second, queue), (first, 0), (first, "queue"), (first, True)):
         with pytest.raises(hal.ArgumentError, match=r"[Qq]ueue"):
             device.borrow_stream(stream)

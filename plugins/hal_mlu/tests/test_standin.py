@@ -46,8 +46,10 @@ def test_device_memory_is_not_host_memory():
     assert status_of_child(lambda: len(ctypes.string_at(address, 1))) == -signal.SIGSEGV
     host = ctypes.create_string_buffer(16)
     assert api.cnrtMemcpy(address, host, c_size_t(8), 0) == 0
-    assert api.cnrtMemcpy(address, host, c_size_t(8), 1) != 0  # CUDA's number for this direction
     assert api.cnrtMemcpy(address, host, c_size_t(9), 0) != 0
+    assert api.cnrtSyncDevice() == 0
+    assert api.cnrtMemcpy(address, host, c_size_t(8), 1) == 0  # CUDA's number for this direction
+    assert api.cnrtSyncDevice() == 100131
     assert api.cnrtFree(address) == 0 and api.cnrtFree(address) != 0
 
 

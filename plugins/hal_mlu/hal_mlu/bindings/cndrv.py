@@ -1,4 +1,4 @@
-"""CNDrv: devices, contexts and their limits, modules and launches."""
+"""CNDrv: devices, contexts and their limits, the owners of memory, modules and launches."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from hal_mlu.bindings.library import INT, POINTER, TEXT, UINT, UINT64, Library
 
 # The plain name is a macro. The first of these reads the calling thread's limits.
 GET_CONTEXT_SETTING = ("cnGetCtxConfigParam_pt", "cnGetCtxConfigParam")
-DEVICE = UINT64
+DEVICE = _ADDRESS = UINT64
 _CONTEXT = _MODULE = _KERNEL = _QUEUE = POINTER
 
 
@@ -36,6 +36,20 @@ class ContextSetting(IntEnum):
 
     VISIBLE_CLUSTERS = 1
     UNION_LIMIT = 2
+
+
+class MemoryAttribute(IntEnum):
+    """Facts about an address, each an int."""
+
+    TYPE = 1
+    DEVICE_ORDINAL = 7
+
+
+class MemoryType(IntEnum):
+    """Where an address lies. Page-locked host memory has a device's ordinal too."""
+
+    HOST = 1
+    DEVICE = 2
 
 
 class JobClass(IntEnum):
@@ -72,6 +86,9 @@ cndrv: Library = Library(
         "cnCtxGetCurrent": (POINTER,),
         "cnCtxSetCurrent": (_CONTEXT,),
         **dict.fromkeys(GET_CONTEXT_SETTING, (_CONTEXT, INT, POINTER)),
+        "cnGetMemAttribute": (POINTER, INT, _ADDRESS),
+        "cnMemGetAddressRange": (POINTER, POINTER, _ADDRESS),
+        "cnQueueGetContext": (_QUEUE, POINTER),
         "cnModuleLoad": (TEXT, POINTER),
         "cnModuleLoadFatBinary": (POINTER, POINTER),
         "cnModuleUnload": (_MODULE,),

@@ -8,22 +8,14 @@ from hal_core.contract import BackendError, DeviceLostError, HalError, OutOfMemo
 
 
 class Status(IntEnum):
-    """The codes that are acted on."""
+    """The codes that callers act on."""
 
     NOT_READY = 1
     NOT_INITIALIZED = 100002
     NO_DEVICE = 100004
-    NO_HOST_MEMORY = 100010
     FILE_NOT_FOUND = 100012
     MIXED_CARDS = 100013
     NOT_SUPPORTED = 100050
-    NO_DEVICE_MEMORY = 100100
-    KERNEL_TIMED_OUT = 100121
-    KERNEL_ASSERTION = 100128
-    ILLEGAL_ADDRESS = 100131
-    KERNEL_TRAP = 100132
-    KERNEL_USER_TRAP = 100133
-    KERNEL_FAULT = 100200
     INVALID_FATBIN = 100300
     NOT_FOUND = 100301
     INVALID_KERNEL = 100302
@@ -36,16 +28,19 @@ class Status(IntEnum):
 
 STILL_RUNNING = frozenset({Status.NOT_READY, Status.BUSY})
 """Releases differ in which of these a query gives."""
-_FATAL = frozenset(
-    {
-        Status.KERNEL_TIMED_OUT,
-        Status.KERNEL_ASSERTION,
-        Status.ILLEGAL_ADDRESS,
-        Status.KERNEL_TRAP,
-        Status.KERNEL_USER_TRAP,
-        Status.KERNEL_FAULT,
-    }
-)
+_OUT_OF_MEMORY = {
+    100010: "The host's memory is full.",
+    **dict.fromkeys((100053, 100061), "The card's memory or the host's is full."),
+    100100: "The card's memory is full.",
+    100101: "The process has reached the cap that its environment sets on the card's memory.",
+}
+# 100120 and 100122 are launches that did not begin, and there is no 100129.
+_KERNEL_FAULTS = (100121, *range(100123, 100129), *range(100130, 100139), 100200)
+_FATAL = {
+    100003: "The driver has gone",
+    100016: "The card's memory has an error that ECC cannot correct",
+    **dict.fromkeys(_KERNEL_FAULTS, "A kernel has faulted"),
+}
 MIXED_CARDS_ADVICE = (
     "The driver refuses to show cards of different generations to one process. List cards of one "
     "generation in CN_VISIBLE_DEVICES, or start the program with `hal run`."
@@ -57,10 +52,10 @@ def error(function: str, status: int, explanation: str | None) -> HalError:
     message = f"{function} failed with code {status}" + (
         f" ({explanation})." if explanation else "."
     )
-    if status in (Status.NO_HOST_MEMORY, Status.NO_DEVICE_MEMORY):
-        return OutOfMemoryError(message)
+    if status in _OUT_OF_MEMORY:
+        return OutOfMemoryError(f"{message} {_OUT_OF_MEMORY[status]}")
     if status in _FATAL:
-        return DeviceLostError(f"{message} A kernel has faulted, so restart the process.")
+        return DeviceLostError(f"{message} {_FATAL[status]}, so restart the process.")
     if status == Status.MIXED_CARDS:
         message += f" {MIXED_CARDS_ADVICE}"
     return BackendError(message, call=function, code=status)

@@ -1,7 +1,8 @@
-/* CNDrv: devices, contexts and their limits. */
+/* CNDrv: devices, contexts and their limits, and whose memory and queues are. */
 #include "machine.h"
 
 enum { VISIBLE_CLUSTER_NUM = 1, UNION_LIMIT = 2 };
+enum { MEMORY_TYPE = 1, MEMORY_ORDINAL = 7, HOST_MEMORY = 1, DEVICE_MEMORY = 2, PAGE = 4096 };
 static const uint64_t FIRST_DEVICE = 0xde00000000; /* wider than an int, and not an ordinal */
 static bool initialized;
 static _Thread_local int thread_limits[MOST_CARDS];
@@ -112,5 +113,39 @@ int cnSetCtxConfigParam_pt(Card *context, int type, void *value) {
   if (!is_context(context)) return BAD_CONTEXT;
   if (type != UNION_LIMIT) return BAD_VALUE;
   thread_limits[context->slot] = *(int32_t *)value;
+  return 0;
+}
+
+/* All host memory counts as page-locked for this card, which is the most like the card's own. */
+static Card *owner_of(uint64_t address, uint64_t *base, uint64_t *bytes) {
+  if (is_device_address((void *)address)) return memory_owner(address, base, bytes);
+  *base = address / PAGE * PAGE, *bytes = PAGE;
+  return thread_context;
+}
+
+int cnMemGetAddressRange(uint64_t *base, uint64_t *bytes, uint64_t address) {
+  ENTER();
+  if (!thread_context) return BAD_CONTEXT;
+  return owner_of(address, base, bytes) ? 0 : BAD_ADDRESS;
+}
+
+int cnGetMemAttribute(int32_t *value, int attribute, uint64_t address) {
+  ENTER();
+  if (!thread_context) return BAD_CONTEXT;
+  Card *owner = owner_of(address, &(uint64_t){0}, &(uint64_t){0});
+  if (!owner) return BAD_ADDRESS;
+  if (attribute == MEMORY_TYPE)
+    *value = is_device_address((void *)address) ? DEVICE_MEMORY : HOST_MEMORY;
+  else if (attribute == MEMORY_ORDINAL)
+    for (*value = 0; card_at(*value) != owner;) ++*value;
+  else return BAD_VALUE;
+  return 0;
+}
+
+int cnQueueGetContext(Handle handle, Card **context) {
+  ENTER();
+  Queue *queue = handle_find(QUEUE, handle);
+  if (!queue) return BAD_QUEUE;
+  *context = queue_card(queue);
   return 0;
 }

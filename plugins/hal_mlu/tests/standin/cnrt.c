@@ -96,7 +96,8 @@ int cnrtQueueCreate(Handle *handle) { return cnrtQueueCreateWithPriority(handle,
 
 int cnrtQueueGetPriority(Handle handle, int *priority) {
   ENTER();
-  FIND_QUEUE(handle);
+  Queue *queue = handle_find(QUEUE, handle); /* nothing says that its card must be current */
+  NEED(queue, BAD_QUEUE);
   *priority = queue_priority(queue);
   return 0;
 }
@@ -225,26 +226,33 @@ static int transfer(Card *card, void *arguments) {
   return 0;
 }
 
-static int check_copy(Card *card, void *to, void *from, size_t bytes, int direction) {
+/* The result of a wrong direction is unpredictable. Here it seems to work, and the card faults. */
+static int prepare_copy(Card *card, Transfer *job, int direction) {
   if (direction < HOST_TO_DEVICE || direction > DEVICE_TO_HOST) return BAD_DIRECTION;
-  bool sides_agree = is_device_address(to) == (direction != DEVICE_TO_HOST) &&
-                     is_device_address(from) == (direction != HOST_TO_DEVICE);
-  return sides_agree && reach(card, to, bytes) && reach(card, from, bytes) ? 0 : BAD_ADDRESS;
+  if (!reach(card, job->to, job->bytes) || !reach(card, job->from, job->bytes)) return BAD_ADDRESS;
+  if (is_device_address(job->to) != (direction != DEVICE_TO_HOST) ||
+      is_device_address(job->from) != (direction != HOST_TO_DEVICE)) {
+    card->fault = ILLEGAL_ACCESS;
+    job->bytes = 0;
+  }
+  return 0;
 }
 
 int cnrtMemcpy(void *to, void *from, size_t bytes, int direction) {
   ENTER();
-  int status = check_copy(card, to, from, bytes, direction);
+  Transfer job = {to, from, bytes};
+  int status = prepare_copy(card, &job, direction);
   NEED(!status, status);
-  return transfer(card, &(Transfer){to, from, bytes});
+  return transfer(card, &job);
 }
 
 int COPY_ASYNC(void *to, void *from, size_t bytes, Handle handle, int direction) {
   ENTER();
   FIND_QUEUE(handle);
-  int status = check_copy(card, to, from, bytes, direction);
+  Transfer job = {to, from, bytes};
+  int status = prepare_copy(card, &job, direction);
   NEED(!status, status);
-  queue_submit(queue, transfer, &(Transfer){to, from, bytes}, sizeof(Transfer));
+  queue_submit(queue, transfer, &job, sizeof job);
   return 0;
 }
 

@@ -19,6 +19,7 @@ enum {
   NOT_SUPPORTED = 100050,
   BAD_QUEUE = 100060,
   NO_MEMORY = 100100,
+  OVER_MEMORY_CAP = 100101,
   BAD_ADDRESS = 100102,
   ILLEGAL_ACCESS = 100131,
   KERNEL_TRAP = 100132,
@@ -78,6 +79,7 @@ void *handle_drop(Kind kind, Handle handle);
 int memory_allocate(Card *card, size_t bytes, void **address);
 int memory_free(Card *card, void *address);
 void *memory_find(Card *card, const void *address, size_t bytes);
+Card *memory_owner(uintptr_t address, uint64_t *base, uint64_t *bytes);
 bool is_device_address(const void *address);
 
 /* queues.c: each runs in a thread of its own. */
@@ -86,6 +88,7 @@ typedef struct Mark Mark;
 typedef int (*Work)(Card *card, void *arguments); /* gives 0 or a fault */
 Queue *queue_new(Card *card, int priority);
 Queue *queue_find(Handle handle, Card *card);
+Card *queue_card(Queue *queue);
 int queue_priority(Queue *queue);
 void queue_submit(Queue *queue, Work work, const void *arguments, size_t bytes);
 bool queue_is_idle(Queue *queue);

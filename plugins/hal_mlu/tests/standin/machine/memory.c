@@ -21,6 +21,8 @@ bool is_device_address(const void *address) { return (uintptr_t)address >= FIRST
 
 int memory_allocate(Card *card, size_t bytes, void **address) {
   if (!bytes || !address) return BAD_VALUE;
+  int64_t cap = (int64_t)setting("STANDIN_CAP_MB", card->slot, 0) << 20;
+  if (cap && bytes > (size_t)(cap - card->allocated)) return OVER_MEMORY_CAP;
   int64_t room = (card->model->megabytes - setting("STANDIN_USED_MB", card->slot, 0)) << 20;
   char *data = bytes <= (size_t)(room - card->allocated) ? malloc(bytes) : NULL;
   if (!data) return NO_MEMORY;
@@ -62,4 +64,14 @@ void *memory_find(Card *card, const void *address, size_t bytes) {
   }
   pthread_mutex_unlock(&lock);
   return found;
+}
+
+Card *memory_owner(uintptr_t address, uint64_t *base, uint64_t *bytes) {
+  Card *owner = NULL;
+  pthread_mutex_lock(&lock);
+  for (Block *block = blocks; block && !owner; block = block->next)
+    if (address - block->address < block->bytes)
+      owner = block->card, *base = block->address, *bytes = block->bytes;
+  pthread_mutex_unlock(&lock);
+  return owner;
 }

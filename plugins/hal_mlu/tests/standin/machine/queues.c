@@ -91,6 +91,8 @@ Queue *queue_find(Handle handle, Card *card) {
   return queue && queue->card == card ? queue : NULL;
 }
 
+Card *queue_card(Queue *queue) { return queue->card; }
+
 int queue_priority(Queue *queue) { return queue->priority; }
 
 static Job *append(Queue *queue, size_t bytes) {
