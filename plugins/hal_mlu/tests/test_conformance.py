@@ -35,9 +35,10 @@ def test_the_second_of_two_mlu590_passes_the_whole_suite(hal_command):
     assert_conforms(hal_command, "mlu:1", CARDS="590,590")
 
 
-def test_an_mlu370_passes_with_new_names_and_other_enums_in_its_header(hal_command):
+def test_an_mlu370_passes_on_cnnl_2_with_other_enums_in_its_header(hal_command):
     only = ["copies", "events", "elementwise.co*", "elementwise.*.float32", "pool.*.float16"]
-    only += ["conv.same_padding", "softmax.backward.float32", "matmul.bfloat16"]
+    only += ["pool.special_values", "conv.same_padding", "conv.wide_sums", "conv.adjoints"]
+    only += ["conv.forward.float16", "softmax.backward.float32", "matmul.float16"]
     assert_conforms(hal_command, "mlu", only, build="new", CARDS="370")
 
 

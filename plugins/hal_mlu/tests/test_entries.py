@@ -80,13 +80,18 @@ def refusals():
 @pytest.mark.parametrize(
     "settings",
     [
-        {"build": "old", "CARDS": "270"},
-        {"build": "shuffled", "CARDS": "290"},
+        {"build": "old", "CARDS": "370"},
+        {"build": "shuffled", "CARDS": "370-S4"},
         {"build": "new", "CARDS": "590"},
     ],
 )
 def test_everything_is_right_with_the_header_whatever_its_numbers(settings):
     assert refusals() == {}
+
+
+@pytest.mark.standin(CARDS="290")
+def test_the_mlu200_series_does_all_but_the_products():
+    assert refusals().keys() == {*CONVOLUTIONS, "matmul"}
 
 
 @pytest.mark.standin("old-without-include")
@@ -133,7 +138,7 @@ def test_the_owners_one_command_fails_on_a_wrong_guess():
         ({"QUIRKS": "always_tf32", "CARDS": "590"}, [*CONVOLUTIONS, "matmul"]),
         ({"QUIRKS": "tanh_gelu"}, ["gelu"]),
         ({"QUIRKS": "rough_activations"}, [*ACTIVATIONS, "hardswish"]),
-        ({"QUIRKS": "drops_nan"}, [*ACTIVATIONS, "hardswish", "max_pool"]),
+        ({"QUIRKS": "drops_nan"}, [*ACTIVATIONS, "hardswish"]),
         ({"QUIRKS": "rounding_casts"}, ["cast"]),
         ({"QUIRKS": "ignores_inner_stride"}, ["gather"]),
     ],
@@ -169,21 +174,10 @@ def test_tf32_is_off_unless_allowed():
             assert (hal.matmul(x.reshape(16, 64), identity).numpy() == expected).all()
 
 
-@pytest.mark.parametrize(
-    ("settings", "entry"),
-    [
-        ({"CARDS": "590"}, "mlu:cnnl"),
-        ({"CARDS": "370"}, "mlu:cnnl+float32"),
-        ({"CARDS": "270"}, ""),
-    ],
-)
-def test_bfloat16_is_native_widened_or_unsupported_by_generation(settings, entry):
+@pytest.mark.standin(CARDS="590")
+def test_bfloat16_is_native_on_an_mlu590():
     x = hal.device("mlu").tensor(np.zeros((2, 4)), hal.bfloat16)
-    if not entry:
-        with pytest.raises(hal.UnsupportedError):
-            hal.softmax(x)
-        return
-    assert hal.plan(hal.softmax, x).entry == entry
+    assert hal.plan(hal.softmax, x).entry == "mlu:cnnl"
     assert (hal.softmax(x).numpy().astype(float) == 0.25).all()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 from typing import Any
 
 from hal_core.contract import BackendError, HalError, OutOfMemoryError, UnsupportedError
@@ -27,6 +28,16 @@ LIFETIMES: dict[str, list[tuple[str, str]]] = {
 """For each kind of object, the names that create and destroy it, the newest first."""
 LIFETIMES["MatMulDescriptor"].append(("cnnlMatMulDescCreate", "cnnlMatMulDescDestroy"))
 LIFETIMES["MatMulAlgo"].append(("cnnlMatMulAlgoCreate", "cnnlMatMulAlgoDestroy"))
+
+ALGORITHM_PICKERS = {
+    direction: [f"cnnlGetConvolution{direction}{ending}" for ending in endings]
+    for direction, endings in {
+        "Forward": ["Algorithm"],  # CNNL 2 is not known to have one.
+        "BackwardData": ["Algo", "Algorithm"],
+        "BackwardFilter": ["Algo", "Algorithm"],
+    }.items()
+}
+"""For each direction, the functions that choose a convolution's algorithm, the newest first."""
 
 _HANDLE = _SETTINGS = _TENSOR = _SCALAR = _LIST = _OUT = POINTER
 _ENUM = INT
@@ -57,11 +68,14 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cnnlSetConvolutionDescriptor": (_SETTINGS, INT, _LIST, _LIST, _LIST, INT, _ENUM),
     "cnnlSetConvolutionDescriptorAllowTF32": (_SETTINGS, INT),
     # Each direction has its own order for the four descriptors.
-    **{
-        f"cnnlGetConvolution{direction}{question}": (_HANDLE, *[POINTER] * 4, *_PICKED)
-        for direction in ("Forward", "BackwardData", "BackwardFilter")
-        for question in ("Algorithm", "Algo", "WorkspaceSize")
-    },
+    **dict.fromkeys(
+        (
+            *itertools.chain(*ALGORITHM_PICKERS.values()),
+            "cnnlGetConvolutionBackwardDataWorkspaceSize",
+            "cnnlGetConvolutionBackwardFilterWorkspaceSize",
+        ),
+        (_HANDLE, *[POINTER] * 4, *_PICKED),
+    ),
     "cnnlGetConvolutionForwardWorkspaceSize": (_HANDLE, *[_TENSOR] * 4, _SETTINGS, *_PICKED),
     "cnnlConvolutionForward":
         (_HANDLE, _SETTINGS, _ENUM, _SCALAR, *_OPERAND * 3, *_WORKSPACE, _SCALAR, *_OPERAND),
@@ -76,6 +90,8 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cnnlSetPoolingNdDescriptor_v2": (_SETTINGS, _ENUM, _ENUM, INT, *[_LIST] * 4, BOOL),
     "cnnlGetPoolingWorkspaceSize": (_HANDLE, _ENUM, INT, INT, _OUT),
     "cnnlGetPoolingWorkspaceSize_v2": (_HANDLE, _SETTINGS, _TENSOR, _TENSOR, _OUT),
+    "cnnlGetPoolingExtraInputSize": (_HANDLE, _ENUM, INT, INT, _OUT),
+    "cnnlInitPoolingExtraInput": (_HANDLE, _SETTINGS, _TENSOR, _TENSOR, _OUT),
     "cnnlPoolingForward": (_HANDLE, _SETTINGS, *_UNARY, *_WORKSPACE),
     "cnnlPoolingForward_v2":
         (_HANDLE, _SETTINGS, _SCALAR, *_OPERAND, _SCALAR, POINTER, *_OPERAND, *_WORKSPACE),

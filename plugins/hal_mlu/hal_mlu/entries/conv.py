@@ -9,13 +9,28 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from hal_core.contract import ConvProblem, Direction, Entry, Run, channels_last_order, pad_up
+from hal_core.contract import (
+    ConvProblem,
+    Direction,
+    Entry,
+    Options,
+    Run,
+    channels_last_order,
+    pad_up,
+)
 from hal_mlu.bindings import enums
-from hal_mlu.bindings.cnnl import cnnl
+from hal_mlu.bindings.cnnl import ALGORITHM_PICKERS, cnnl
 from hal_mlu.bindings.library import INT
 from hal_mlu.entries import movement
 from hal_mlu.entries.known_answers import Call, Sample
-from hal_mlu.entries.method import FLOAT32, Method, computes_in, dense, may_round
+from hal_mlu.entries.method import (
+    FLOAT32,
+    Method,
+    computes_in,
+    dense,
+    may_round,
+    require_float_products,
+)
 from hal_mlu.entries.session import Descriptor, Session, ints
 
 if TYPE_CHECKING:
@@ -27,10 +42,11 @@ _NAMES = {
     Direction.BACKWARD_WEIGHTS: ("BackwardFilter", "BWD_FILTER"),
 }
 """In the names of functions, and of enums."""
+_SET_ON_CHIP_TYPE = "cnnlSetTensorDescriptorOnchipDataType"
 
 
 def entries(context: MluContext, problem: ConvProblem) -> list[Entry]:
-    """Offer the algorithm that CNNL picks. The core brings other problems into this form."""
+    """Offer one algorithm. The core brings other problems into this form."""
     x, bias = problem.x, problem.bias
     plain = not (problem.flip or problem.residual or problem.activation)
     laid_out = all(spec.is_channels_last for spec in (x, problem.w, problem.y))
@@ -48,6 +64,7 @@ def _is_depthwise_forward(problem: ConvProblem) -> bool:
 
 
 def _prepare(session: Session, problem: ConvProblem, *, tf32: bool) -> Call:
+    require_float_products(session.context)
     dtype, direction = problem.x.dtype, problem.direction
     settings = _settings(session, problem, tf32)
     x, w, y = (session.image(dtype, spec.shape) for spec in (problem.x, problem.w, problem.y))
@@ -64,14 +81,16 @@ def _prepare(session: Session, problem: ConvProblem, *, tf32: bool) -> Call:
         Direction.BACKWARD_WEIGHTS: (w, [settings, x, y, w], [x, y, w, settings]),
     }
     output, picking, sizing = orders[direction]
-    if dtype != FLOAT32:
-        cnnl.call("cnnlSetTensorDescriptorOnchipDataType", output, enums.value("DTYPE_FLOAT"))
+    if dtype != FLOAT32 and cnnl.has(_SET_ON_CHIP_TYPE):  # CNNL 2 goes by the compute type alone.
+        cnnl.call(_SET_ON_CHIP_TYPE, output, enums.value("DTYPE_FLOAT"))
     name, enum = _NAMES[direction]
-    ask = f"cnnlGetConvolution{name}"
-    picker = cnnl.first_of(f"{ask}Algo", f"{ask}Algorithm")
-    fastest = enums.value(f"CONVOLUTION_{enum}_FASTEST")
-    algorithm = cnnl.fetch_last(picker, INT, session.handle, *picking, fastest)
-    nbytes = session.workspace_size(f"{ask}WorkspaceSize", *sizing, algorithm)
+    direct, gemm = (enums.value(f"CONVOLUTION_{enum}_ALGO_{kind}") for kind in ("DIRECT", "GEMM"))
+    picker = next(filter(cnnl.has, ALGORITHM_PICKERS[name]), None)
+    algorithm = direct
+    if picker and not problem.options.deterministic:
+        fastest = enums.value(f"CONVOLUTION_{enum}_FASTEST")
+        algorithm = cnnl.fetch_last(picker, INT, session.handle, *picking, fastest)
+    nbytes = session.workspace_size(f"cnnlGetConvolution{name}WorkspaceSize", *sizing, algorithm)
     function = f"cnnlConvolution{name}"
 
     def run(stream: Any, buffers: Sequence[Any], workspace: Any) -> None:
@@ -85,15 +104,14 @@ def _prepare(session: Session, problem: ConvProblem, *, tf32: bool) -> Call:
         room = workspace and workspace.address
         stream.submit_cnnl(function, *first, room, nbytes, None, output, at[-1])
 
-    direct = [enums.value(f"CONVOLUTION_{enum}_ALGO_{kind}") for kind in ("DIRECT", "GEMM")]
     return Call(
         run=run,
         workspace_bytes=nbytes,
         pack=pack,
         packed_bytes=packed_bytes,
         # Neither trait can be asked for, so what is not known to be harmless is declared.
-        deterministic=direction is Direction.FORWARD,
-        transform=algorithm not in direct,
+        deterministic=direction is Direction.FORWARD and algorithm == direct,
+        transform=algorithm not in (direct, gemm),
     )
 
 
@@ -142,6 +160,7 @@ def _samples(problem: ConvProblem) -> Iterator[Sample]:
         padding=((0, 1), (1, 0), (1, 2))[-rank:],
         dilation=(1, 1, 2)[-rank:],
         groups=groups,
+        options=Options(deterministic=problem.options.deterministic),
     )
     if problem.bias:
         tiny = replace(tiny, bias=dense(dtype, (filters,)))

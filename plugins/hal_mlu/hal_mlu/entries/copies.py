@@ -24,7 +24,7 @@ from hal_mlu.entries.session import Session
 if TYPE_CHECKING:
     from hal_mlu.context import MluContext
 
-_HALVES = ("float16", "bfloat16")
+_INT32 = np.dtype(np.int32)
 
 
 def entries(context: MluContext, problem: ElementwiseProblem) -> list[Entry]:
@@ -60,13 +60,16 @@ def _flipped_axes(problem: ElementwiseProblem) -> list[int]:
 
 
 def _types_on_the_way(source: np.dtype[Any], target: np.dtype[Any]) -> list[np.dtype[Any]]:
+    """Types that no cast joins go through int32 or float32, unless that would change values."""
     if source == target:
         return [source]
-    # float32 holds a half type exactly, and has the bits to spare for rounding to one.
-    by_float32 = FLOAT32 not in (source, target) and {source.name, target.name} & set(_HALVES)
-    if by_float32 and not enums.is_defined(movement.cast_name(source, target)):
-        return [source, FLOAT32, target]
-    return [source, target]
+    middle = _INT32 if {source.kind, target.kind} <= {"i", "u"} else FLOAT32
+    # Either holds any value of a narrow type. But float32 rounds a float64, and 2.99999999 must
+    # become the integer 2.
+    rounds_first = source == np.float64 and target.kind in "iub"
+    harmless = min(source.itemsize, target.itemsize) <= 2 and not rounds_first
+    joined = middle in (source, target) or enums.is_defined(movement.cast_name(source, target))
+    return [source, middle, target] if harmless and not joined else [source, target]
 
 
 def _steps(session: Session, problem: ElementwiseProblem) -> list[tuple[Call, int]]:

@@ -16,6 +16,7 @@ from hal_core.contract import (
     BackendError,
     Buffer,
     ElementwiseKind,
+    HalError,
     Problem,
     Run,
     TensorSpec,
@@ -36,7 +37,7 @@ _SPACING = 256
 
 @dataclass(frozen=True, kw_only=True)
 class Call:
-    """Work that is ready to be queued. The fields are as in Entry."""
+    """Work that is ready to be queued. The fields but the last are as in Entry."""
 
     run: Run
     workspace_bytes: int = 0
@@ -44,6 +45,8 @@ class Call:
     packed_bytes: int = 0
     deterministic: bool = True
     transform: bool = False
+    limit: str | None = None
+    """A warning for its user, of where it falls short of the contract."""
 
 
 @dataclass(frozen=True)
@@ -58,14 +61,14 @@ class Sample:
     """The output is the first input."""
 
 
-def require(
+def verdict(
     session: Session,
     name: str,
     sample: Sample,
     prepare: Callable[[Session, Any], Call],
-    reduced_precision: bool,
-) -> None:
-    """Raise BackendError unless the sample comes out right; UnsupportedError if CNNL declines."""
+    reduced_precision: bool = False,
+) -> HalError | None:
+    """Return None if the sample is right; UnsupportedError if CNNL declines; else BackendError."""
     key = name, sample.what, sample.problem
     if key not in session.verdicts:
         try:
@@ -75,9 +78,7 @@ def require(
             session.verdicts[key] = error
         except BackendError as error:
             session.verdicts[key] = _refusal(sample, str(error).rstrip("."))
-    verdict = session.verdicts[key]
-    if verdict is not None:
-        raise verdict.with_traceback(None)
+    return session.verdicts[key]
 
 
 def _refusal(sample: Sample, fault: str) -> BackendError:

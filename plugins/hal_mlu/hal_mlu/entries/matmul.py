@@ -13,7 +13,7 @@ from hal_mlu.bindings import enums
 from hal_mlu.bindings.cnnl import cnnl
 from hal_mlu.bindings.library import FLOAT, INT, POINTER, SIZE
 from hal_mlu.entries.known_answers import Call, Sample
-from hal_mlu.entries.method import Method, computes_in, dense, may_round
+from hal_mlu.entries.method import Method, computes_in, dense, may_round, require_float_products
 from hal_mlu.entries.session import Descriptor, Session
 
 if TYPE_CHECKING:
@@ -54,6 +54,7 @@ def _folded(problem: MatmulProblem) -> MatmulProblem:
 
 
 def _prepare(session: Session, problem: MatmulProblem, *, tf32: bool) -> Call:
+    require_float_products(session.context)
     problem = _folded(problem)
     specs = problem.a, problem.b, problem.y
     a, b, y = (

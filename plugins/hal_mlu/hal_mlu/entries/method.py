@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -15,6 +16,7 @@ from hal_core.contract import (
     DeviceLostError,
     Entry,
     HalError,
+    HalWarning,
     Packing,
     Problem,
     Run,
@@ -67,9 +69,13 @@ class Method(Generic[_Problem]):
         def build() -> Run:
             with session.lock:
                 for sample in self.samples(problem):
-                    known_answers.require(
+                    refusal = known_answers.verdict(
                         session, self.name, sample, self.prepare, self.reduced_precision
                     )
+                    if refusal is not None:
+                        raise refusal.with_traceback(None)
+            if call.limit:
+                warnings.warn(call.limit, HalWarning, stacklevel=2)
             return call.run
 
         pack = call.pack
@@ -98,8 +104,14 @@ class Method(Generic[_Problem]):
 def computes_in(context: MluContext, dtype: np.dtype[Any]) -> bool:
     """Say whether CNNL calculates with this type here. The core widens a half type if not."""
     if dtype.name == "bfloat16":
-        return context.has_bfloat16 and context.generation >= 5
+        return context.has_bfloat16
     return dtype.name in ("float16", "float32")
+
+
+def require_float_products(context: MluContext) -> None:
+    """Raise UnsupportedError on a card that cannot convolve floats or multiply their matrices."""
+    if context.generation < 3:
+        raise UnsupportedError("before the MLU300 series, CNNL does this in fixed-point only")
 
 
 def may_round(context: MluContext, problem: Problem) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hal_core.contract import TensorSpec
+from hal_core.contract import TensorSpec, UnsupportedError
 from hal_mlu.bindings import enums
 from hal_mlu.bindings.cnnl import cnnl
 from hal_mlu.entries.known_answers import Call
@@ -57,6 +57,8 @@ def flip(session: Session, dtype: np.dtype[Any], shape: Sequence[int], axes: Seq
 
 def cast(session: Session, source: np.dtype[Any], target: np.dtype[Any], size: int) -> Call:
     """Convert dense elements."""
+    if "bfloat16" in (source.name, target.name) and not session.context.has_bfloat16:
+        raise UnsupportedError("converting bfloat16 needs an MLU500 or later")
     kind = enums.value(cast_name(source, target))
     x, y = session.tensor(source, (size,)), session.tensor(target, (size,))
     return _step("cnnlCastDataType", x, y, between=[kind])

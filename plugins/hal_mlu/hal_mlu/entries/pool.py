@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from hal_core.contract import Entry, PoolKind, PoolProblem, channels_last_order
 from hal_mlu.bindings import enums
 from hal_mlu.bindings.cnnl import cnnl
-from hal_mlu.entries.known_answers import Call, Sample
+from hal_mlu.entries.known_answers import Call, Sample, verdict
 from hal_mlu.entries.method import Method, computes_in, dense
 from hal_mlu.entries.session import Session, ints
 
@@ -26,32 +30,54 @@ def entries(context: MluContext, problem: PoolProblem) -> list[Entry]:
 
 
 def _prepare(session: Session, problem: PoolProblem) -> Call:
+    """NaN is checked apart, since to refuse for it would leave a card without pooling."""
+    # The header's notes forbid asking for it, but torch_mlu does in two dimensions.
+    ask = problem.kind is PoolKind.MAX and problem.x.ndim == 4
+    attempt = functools.partial(_prepare_with, propagate_nan=ask)
+    (plain,) = _samples(problem)
+    with_nan = replace(plain, what=f"NaN in {plain.what}", values=(-1, math.nan, -1, math.nan))
+    if verdict(session, _METHOD.name, with_nan, attempt) is None:
+        return attempt(session, problem)
+    limit = (
+        f"On {session.context.info}, CNNL's {plain.what} does not propagate NaN: a window that "
+        "holds one may give any of its values. Other windows are right."
+    )
+    return replace(_prepare_with(session, problem, propagate_nan=False), limit=limit)
+
+
+def _prepare_with(session: Session, problem: PoolProblem, *, propagate_nan: bool) -> Call:
     average = f"AVERAGE_COUNT_{'INCLUDE' if problem.count_padding else 'EXCLUDE'}_PADDING"
     mode = enums.value(f"POOLING_{'MAX' if problem.kind is PoolKind.MAX else average}")
     settings = session.new("PoolingDescriptor")
     padding = list(itertools.chain(*problem.padding))
     lists = [ints(one) for one in (problem.window, padding, problem.stride, problem.dilation)]
-    first = settings, mode, enums.value("PROPAGATE_NAN")
+    first = settings, mode, enums.value("PROPAGATE_NAN" if propagate_nan else "NOT_PROPAGATE_NAN")
     if problem.x.ndim == 4:
         numbers = itertools.chain(*lists)
         cnnl.call("cnnlSetPooling2dDescriptor_v2", *first, *numbers, problem.ceil_mode)
     else:
         cnnl.call("cnnlSetPoolingNdDescriptor_v2", *first, 5, *lists, problem.ceil_mode)
     x, y = (session.image(spec.dtype, spec.shape) for spec in (problem.x, problem.y))
+    height, width = problem.y.shape[-2:]
     if cnnl.has("cnnlGetPoolingWorkspaceSize_v2"):
         nbytes = session.workspace_size("cnnlGetPoolingWorkspaceSize_v2", settings, x, y)
     else:
-        height, width = problem.y.shape[-2:]
         nbytes = session.workspace_size("cnnlGetPoolingWorkspaceSize", mode, width, height)
-    function = cnnl.first_of("cnnlPoolingForward", "cnnlPoolingForward_v2")
-    beta_and_extra = [None, None] if function.endswith("_v2") else [None]
+    function, extra = cnnl.first_of("cnnlPoolingForward", "cnnlPoolingForward_v2"), None
+    if problem.x.ndim == 4 and cnnl.has("cnnlPoolingForward_v2"):
+        size = session.workspace_size("cnnlGetPoolingExtraInputSize", mode, width, height)
+        if size:  # A table that CNNL works out on the host, and reads on the card.
+            table = np.zeros(size, np.uint8)
+            cnnl.call(
+                "cnnlInitPoolingExtraInput", session.handle, settings, x, y, table.ctypes.data
+            )
+            function, extra = "cnnlPoolingForward_v2", session.constant(table)
 
     def run(stream: Any, buffers: Sequence[Any], workspace: Any) -> None:
         source, target = (x, buffers[0].address), (y, buffers[1].address)
-        room = workspace and workspace.address
-        stream.submit_cnnl(
-            function, settings, None, *source, *beta_and_extra, *target, room, nbytes
-        )
+        more = [extra and extra.address] if function.endswith("_v2") else []
+        room = workspace and workspace.address, nbytes
+        stream.submit_cnnl(function, settings, None, *source, None, *more, *target, *room)
 
     return Call(run=run, workspace_bytes=nbytes)
 
@@ -88,7 +114,7 @@ def _samples(problem: PoolProblem) -> Iterator[Sample]:
         count_padding=problem.count_padding,
     )
     what = f"{dtype.name} {rank}-D {problem.kind} pooling"
-    yield Sample(what, tiny, values=(-1, math.nan, -1, math.nan), spread=(-3, 1))
+    yield Sample(what, tiny, spread=(-3, 1))
 
 
 _METHOD = Method(name="cnnl", prepare=_prepare, samples=_samples)

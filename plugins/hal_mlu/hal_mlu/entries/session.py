@@ -5,10 +5,12 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hal_core.contract import Buffer, HalError, UnsupportedError
 from hal_mlu.bindings import enums
@@ -56,6 +58,27 @@ class Descriptor:
             self._discard(self._as_parameter_)
 
 
+class Constant:
+    """An array on the card. Its memory is used again once nobody refers to it."""
+
+    buffer: Buffer | None = None
+
+    def __init__(self, context: MluContext, array: NDArray[Any], idle: deque[Buffer]) -> None:
+        self._idle = idle
+        self.buffer = idle.pop() if idle else context.allocate(_size_class(array.nbytes))
+        self.address = self.buffer.address
+        copy = array.ctypes.data, array.nbytes, CopyKind.HOST_TO_DEVICE
+        cnrt.call("cnrtMemcpy", self.address, *copy)
+
+    def __del__(self) -> None:
+        if self.buffer is not None:
+            self._idle.append(self.buffer)
+
+
+def _size_class(nbytes: int) -> int:
+    return 1 << (nbytes - 1).bit_length()
+
+
 class Session:
     """Hold `lock` while using it."""
 
@@ -68,7 +91,8 @@ class Session:
         """For questions only; work is queued with its stream's own handle."""
         self.stream = context.create_stream(context.priority_range().default)
         cnnl.call("cnnlSetQueue", self.handle, self.stream.handle)
-        self._ones: dict[np.dtype[Any], Buffer] = {}
+        self._ones: dict[np.dtype[Any], Constant] = {}
+        self._idle: defaultdict[int, deque[Buffer]] = defaultdict(deque)
         self._scratch: tuple[int, Buffer] | None = None
 
     @staticmethod
@@ -110,13 +134,14 @@ class Session:
         """Ask a function that takes the handle first and gives a size last."""
         return cnnl.fetch_last(function, SIZE, self.handle, *args)
 
-    def one(self, dtype: np.dtype[Any]) -> Buffer:
+    def constant(self, array: NDArray[Any]) -> Constant:
+        """Copy a small array to the card. It is never freed, since that may wait for the card."""
+        return Constant(self.context, array, self._idle[_size_class(array.nbytes)])
+
+    def one(self, dtype: np.dtype[Any]) -> Constant:
         """Return device memory that holds the number 1 for ever."""
         if dtype not in self._ones:
-            buffer, value = self.context.allocate(dtype.itemsize), np.ones(1, dtype)
-            copy = (value.ctypes.data, value.nbytes, CopyKind.HOST_TO_DEVICE)
-            cnrt.call("cnrtMemcpy", buffer.address, *copy)
-            self._ones[dtype] = buffer
+            self._ones[dtype] = self.constant(np.ones(1, dtype))
         return self._ones[dtype]
 
     def scratch(self, nbytes: int) -> Buffer:

@@ -1,6 +1,6 @@
 # A stand-in for Neuware's four libraries. docs/mlu.md lists its settings.
 PREFIX ?= $(CURDIR)/build
-# The symbols of an `old` or a `new` release, or CNRT 4 (`ancient`).
+# The symbols of CNNL 1 and CNRT 6 (`old`), of CNNL 2 and CNRT 7 (`new`), or of CNRT 4 (`ancient`).
 RELEASE ?= old
 # `guessed`, or `shuffled` for other numbers in the unconfirmed enums.
 ENUMS ?= guessed

@@ -5,7 +5,7 @@
 #include "cnnl.h"
 #include "machine.h"
 
-enum { BAD_PARAM = 3, ARCH_MISMATCH = 5, UNSUPPORTED = 7, MOST_AXES = 8 };
+enum { BAD_PARAM = 3, UNSUPPORTED = 7, MOST_AXES = 8 };
 
 typedef struct {
   int layout, type, onchip_type, rank;
@@ -31,6 +31,8 @@ typedef struct {
       return BAD_PARAM;                                                  \
     }                                                                    \
   } while (0)
+/* Which code an older card gives is unknown, so it is the one that explains least. */
+#define NEED_GENERATION(oldest) NEED(library->card->model->major >= oldest)
 #define TRY(call)              \
   do {                         \
     int status = (call);       \
@@ -75,4 +77,5 @@ double load(int type, const void *data, int64_t index);
 void store(int type, void *data, int64_t index, double value);
 float *read_floats(Card *card, const Tensor *tensor);              /* NULL after a fault */
 int write_floats(Card *card, const Tensor *tensor, float *values); /* frees them */
+float round_to(int type, float value);
 void round_to_tf32(float *values, int64_t count);

@@ -14,6 +14,7 @@ typedef struct {
   Convolution settings;
   Tensor x, w, y, bias;
   Workspace workspace;
+  bool reversed; /* the order of the sums */
 } Job;
 
 static const struct { int fastest, direct, gemm; } NUMBERS[] = {
@@ -51,6 +52,7 @@ static int prepare(Job *job, Direction direction, Handle handle, Handle descript
                    Handle w, Handle y) {
   ENTER(handle);
   FIND(Convolution, CONVOLUTION, settings, descriptor);
+  NEED_GENERATION(3); /* before that it is fixed-point only */
   *job = (Job){direction, *settings};
   TRY(describe_floats(library, &job->x, x));
   TRY(describe_floats(library, &job->w, w));
@@ -66,7 +68,9 @@ static int prepare(Job *job, Direction direction, Handle handle, Handle descript
     NEED(job->w.sizes[0] == filters && channels(&job->w) == inputs / groups);
     for (int axis = 0; axis < 3; axis++) window->taps[axis] = image_size(&job->w, axis);
   }
+#ifndef RELEASE_new
   NEED(output(job)->onchip_type == CNNL_DTYPE_FLOAT);
+#endif
   job->settings.tf32 = (settings->tf32 || has_quirk("always_tf32")) &&
                        library->card->model->major >= 5 && job->x.type == CNNL_DTYPE_FLOAT;
   return window_check(window, &job->x, &job->y, false);
@@ -76,8 +80,13 @@ static int algorithm_for(const Job *job) {
   return job->settings.groups > 1 ? NUMBERS[job->direction].direct : NUMBERS[job->direction].gemm;
 }
 
-static size_t workspace_for(const Job *job) {
-  return job->settings.groups > 1 ? 0 : 2 * element_count(&job->w) + 100 * (job->bias.rank + 1);
+static bool is_direct(const Job *job, int algorithm) {
+  return algorithm == NUMBERS[job->direction].direct;
+}
+
+static size_t workspace_for(const Job *job, int algorithm) {
+  if (job->settings.groups > 1) return 0;
+  return (2 + is_direct(job, algorithm)) * element_count(&job->w) + 100 * (job->bias.rank + 1);
 }
 
 static int choose(const Job *job, int preference, int *algorithm) {
@@ -87,8 +96,8 @@ static int choose(const Job *job, int preference, int *algorithm) {
 }
 
 static int measure(const Job *job, int algorithm, size_t *bytes) {
-  NEED(algorithm == algorithm_for(job) && bytes);
-  *bytes = workspace_for(job);
+  NEED((is_direct(job, algorithm) || algorithm == algorithm_for(job)) && bytes);
+  *bytes = workspace_for(job, algorithm);
   return 0;
 }
 
@@ -104,6 +113,15 @@ static inline void combine(Direction direction, float *x, float *w, float *y, in
   float *to = direction == BACKWARD_DATA ? x : w, *from = direction == BACKWARD_DATA ? w : x;
 #pragma omp simd
   for (int64_t c = 0; c < count; c++) to[c] += gradient * from[c];
+}
+
+/* The same, but each partial sum is rounded to the tensors' type. */
+static void combine_narrowly(const Job *job, float *x, float *w, float *y, int64_t count) {
+  for (int64_t c = 0; c < count; c++) {
+    float *sum = job->direction == FORWARD ? y : job->direction == BACKWARD_DATA ? x + c : w + c;
+    combine(job->direction, x + c, w + c, y, 1);
+    *sum = round_to(job->x.type, *sum);
+  }
 }
 
 static int convolve(Card *card, void *arguments) {
@@ -122,15 +140,18 @@ static int convolve(Card *card, void *arguments) {
   int64_t depth = inputs / groups, share = filters / groups;
   int64_t pixels = element_count(&job->y) / filters;
   int64_t taps = window->taps[0] * window->taps[1] * window->taps[2];
-  bool filters_last = job->w.layout == CNNL_LAYOUT_HWCN;
+  bool filters_last = job->w.layout == CNNL_LAYOUT_HWCN, narrow = has_quirk("narrow_sums");
   for (int64_t pixel = 0; pixel < pixels; pixel++)
-    for (int64_t tap = 0; tap < taps; tap++) {
+    for (int64_t turn = 0; turn < taps; turn++) {
+      int64_t tap = job->reversed ? taps - 1 - turn : turn;
       int64_t source = window_source(window, &job->x, &job->y, pixel, tap);
       for (int64_t group = 0; source >= 0 && group < groups; group++)
         for (int64_t filter = group * share; filter < (group + 1) * share; filter++) {
           int64_t weight = filters_last ? tap * filters + filter : (filter * taps + tap) * depth;
-          combine(job->direction, values[0] + source * inputs + group * depth, values[1] + weight,
-                  values[2] + pixel * filters + filter, depth);
+          float *x = values[0] + source * inputs + group * depth, *w = values[1] + weight;
+          float *y = values[2] + pixel * filters + filter;
+          if (narrow) combine_narrowly(job, x, w, y, depth);
+          else combine(job->direction, x, w, y, depth);
         }
     }
   if (job->bias.rank) {
@@ -147,11 +168,15 @@ static int convolve(Card *card, void *arguments) {
 static int launch(Job *job, Handle handle, int algorithm, const void *alpha, const void *beta,
                   const void *x, const void *w, const void *y, void *workspace, size_t bytes) {
   ENTER(handle);
-  NEED(!alpha && !beta && algorithm == algorithm_for(job));
+  NEED(!alpha && !beta);
+  size_t needed;
+  TRY(measure(job, algorithm, &needed));
+  static _Atomic unsigned runs; /* only DIRECT is known to give the same bits each time */
+  job->reversed = !is_direct(job, algorithm) && runs++ % 2;
   TRY(locate(library, &job->x, x));
   TRY(locate(library, &job->w, w));
   TRY(locate(library, &job->y, y));
-  TRY(take_workspace(library, &job->workspace, workspace, bytes, workspace_for(job)));
+  TRY(take_workspace(library, &job->workspace, workspace, bytes, needed));
   return submit(library, convolve, job, sizeof *job);
 }
 
@@ -173,11 +198,13 @@ static int add_bias(Job *job, Handle bias) {
   Job job;                 \
   TRY(prepare(&job, direction, handle, settings, x, w, y))
 
+#ifndef RELEASE_new /* CNNL 2 is not known to have it under any name */
 int PICKER(Forward)(Handle handle, Handle settings, Handle x, Handle w, Handle y, int preference,
                     int *algorithm) {
   PREPARE(FORWARD);
   return choose(&job, preference, algorithm);
 }
+#endif
 
 int cnnlGetConvolutionForwardWorkspaceSize(Handle handle, Handle x, Handle w, Handle y, Handle bias,
                                            Handle settings, int algorithm, size_t *bytes) {

@@ -35,6 +35,7 @@ static size_t workspace_for(const Choice *sizes) { return 4 * sizes->m + 12 * si
 static int prepare(Job *job, Library *library, Handle descriptor, Handle a, Handle b, Handle c,
                    Handle d) {
   FIND(Matmul, MATMUL, settings, descriptor);
+  NEED_GENERATION(3); /* before that it is fixed-point only */
   NEED(settings->values[CNNL_MATMUL_DESC_COMPUTE_TYPE] == CNNL_DTYPE_FLOAT);
   if (settings->values[CNNL_MATMUL_USE_BETA]) return UNSUPPORTED;
   Tensor addend;

@@ -117,11 +117,21 @@ int cnnlFlip(Handle handle, const int *axes, int count, Handle x, const void *x_
 
 #define CAST(from, to) {CNNL_CAST_##from##_TO_##to, CNNL_DTYPE_##from, CNNL_DTYPE_##to}
 static const struct { int cast, from, to; } CASTS[] = {
-    CAST(FLOAT, HALF),   CAST(FLOAT, BFLOAT16), CAST(FLOAT, DOUBLE), CAST(FLOAT, INT32),
-    CAST(FLOAT, UINT8),  CAST(FLOAT, BOOL),     CAST(HALF, FLOAT),   CAST(BFLOAT16, FLOAT),
-    CAST(DOUBLE, FLOAT), CAST(INT8, FLOAT),     CAST(UINT8, FLOAT),  CAST(UINT8, HALF),
-    CAST(INT16, INT32),  CAST(INT32, FLOAT),    CAST(INT32, INT64),  CAST(INT64, INT32),
-    CAST(BOOL, FLOAT),
+    CAST(FLOAT, HALF), CAST(FLOAT, BFLOAT16), CAST(FLOAT, DOUBLE), CAST(FLOAT, INT8),
+    CAST(FLOAT, INT16), CAST(FLOAT, INT32), CAST(FLOAT, INT64), CAST(FLOAT, UINT8),
+    CAST(FLOAT, BOOL),
+    CAST(HALF, FLOAT), CAST(HALF, INT8), CAST(HALF, INT16), CAST(HALF, INT32), CAST(HALF, INT64),
+    CAST(HALF, UINT8), CAST(HALF, BOOL),
+    CAST(BFLOAT16, FLOAT), CAST(BFLOAT16, BOOL),
+    CAST(DOUBLE, FLOAT),
+    CAST(INT8, FLOAT), CAST(INT8, HALF), CAST(INT8, INT16), CAST(INT8, INT32),
+    CAST(INT16, FLOAT), CAST(INT16, HALF), CAST(INT16, INT32), CAST(INT16, INT64),
+    CAST(INT32, FLOAT), CAST(INT32, HALF), CAST(INT32, BFLOAT16), CAST(INT32, INT8),
+    CAST(INT32, INT16), CAST(INT32, INT64), CAST(INT32, UINT8), CAST(INT32, BOOL),
+    CAST(INT64, FLOAT), CAST(INT64, HALF), CAST(INT64, INT16), CAST(INT64, INT32),
+    CAST(INT64, BOOL),
+    CAST(UINT8, FLOAT), CAST(UINT8, HALF), CAST(UINT8, INT32), CAST(UINT8, INT64),
+    CAST(BOOL, FLOAT), CAST(BOOL, HALF), CAST(BOOL, BFLOAT16), CAST(BOOL, INT32), CAST(BOOL, INT64),
 };
 
 int cnnlCastDataType(Handle handle, Handle x, const void *x_data, int cast, Handle y,
@@ -132,7 +142,6 @@ int cnnlCastDataType(Handle handle, Handle x, const void *x_data, int cast, Hand
   for (size_t i = 0; i < sizeof CASTS / sizeof *CASTS; i++)
     fits |= CASTS[i].cast == cast && CASTS[i].from == job.x.type && CASTS[i].to == job.y.type;
   NEED(fits);
-  bool bfloat16 = job.x.type == CNNL_DTYPE_BFLOAT16 || job.y.type == CNNL_DTYPE_BFLOAT16;
-  if (bfloat16 && library->card->model->major < 3) return ARCH_MISMATCH;
+  if (job.x.type == CNNL_DTYPE_BFLOAT16 || job.y.type == CNNL_DTYPE_BFLOAT16) NEED_GENERATION(5);
   return submit(library, move, &job, sizeof job);
 }

@@ -46,6 +46,8 @@ void store(int type, void *data, int64_t index, double value) {
       ((uint16_t *)data)[index] = isnan(value) ? 0x7fc0 : shorten((Float){value}.bits, 16);
       break;
     case CNNL_DTYPE_DOUBLE: ((double *)data)[index] = value; break;
+    case CNNL_DTYPE_INT8: ((int8_t *)data)[index] = value; break;
+    case CNNL_DTYPE_INT16: ((int16_t *)data)[index] = value; break;
     case CNNL_DTYPE_INT32: ((int32_t *)data)[index] = value; break;
     case CNNL_DTYPE_INT64: ((int64_t *)data)[index] = value; break;
     case CNNL_DTYPE_BOOL: ((uint8_t *)data)[index] = value != 0; break;
@@ -67,6 +69,12 @@ int write_floats(Card *card, const Tensor *tensor, float *values) {
   for (int64_t i = 0; data && i < count; i++) store(tensor->type, data, i, values[i]);
   free(values);
   return data ? 0 : ILLEGAL_ACCESS;
+}
+
+float round_to(int type, float value) {
+  if (type == CNNL_DTYPE_HALF) return from_half(to_half(value));
+  if (type == CNNL_DTYPE_FLOAT) return value;
+  return (Float){.bits = shorten((Float){value}.bits, 16) << 16}.real;
 }
 
 void round_to_tf32(float *values, int64_t count) {

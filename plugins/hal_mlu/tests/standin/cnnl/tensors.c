@@ -58,12 +58,14 @@ int SET_STRIDED(Handle handle, int layout, int type, int rank, const Size *sizes
   return set(handle, layout, type, rank, sizes, strides);
 }
 
+#ifndef RELEASE_new
 int cnnlSetTensorDescriptorOnchipDataType(Handle handle, int type) {
   FIND(Tensor, TENSOR, tensor, handle);
   NEED(tensor->rank && type_size(type));
   tensor->onchip_type = type;
   return 0;
 }
+#endif
 
 int64_t element_count(const Tensor *tensor) {
   int64_t count = 1;
@@ -91,8 +93,8 @@ int describe(Tensor *out, Handle descriptor) {
 int describe_floats(Library *library, Tensor *out, Handle descriptor) {
   TRY(describe(out, descriptor));
   NEED(is_dense(out));
-  if (out->type == CNNL_DTYPE_BFLOAT16) return library->card->model->major >= 5 ? 0 : ARCH_MISMATCH;
-  NEED(out->type == CNNL_DTYPE_FLOAT || out->type == CNNL_DTYPE_HALF);
+  if (out->type == CNNL_DTYPE_BFLOAT16) NEED_GENERATION(5);
+  else NEED(out->type == CNNL_DTYPE_FLOAT || out->type == CNNL_DTYPE_HALF);
   return 0;
 }
 
