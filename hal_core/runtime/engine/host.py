@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import mmap
 import sys
 
 import numpy as np
@@ -21,10 +23,11 @@ from hal_core.discovery.plugin import Plugin
 from hal_core.discovery.registry import DLPACK_CPU
 
 HOST_INFO = DeviceInfo(backend="host", index=0, uuid="host", name="host", is_accelerator=False)
+_SMALLEST_MAPPING = 64 << 10
 
 
 class HostContext(DeviceContext):
-    """Memory from NumPy."""
+    """Large blocks are mappings of their own, since the C heap keeps freed pages resident."""
 
     alignment = 64
     host_accessible = True
@@ -32,8 +35,14 @@ class HostContext(DeviceContext):
 
     def allocate(self, nbytes: int) -> Buffer:
         try:
-            memory = np.empty(nbytes + self.alignment, np.uint8)
-        except MemoryError as error:
+            if nbytes < _SMALLEST_MAPPING:
+                memory = np.empty(nbytes + self.alignment, np.uint8)
+            else:
+                pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)  # Not shared after a fork.
+                with contextlib.suppress(AttributeError, OSError):
+                    pages.madvise(mmap.MADV_HUGEPAGE)
+                memory = np.frombuffer(pages, np.uint8)
+        except (MemoryError, OSError, OverflowError) as error:
             raise OutOfMemoryError(str(error)) from error
         start = memory.ctypes.data
         return Buffer(handle=memory, address=start + -start % self.alignment)

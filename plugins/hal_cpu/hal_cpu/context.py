@@ -15,6 +15,8 @@ from hal_core.contract import (
     DeviceInfo,
     NativeStream,
     OutOfMemoryError,
+    pad_down,
+    pad_up,
 )
 from hal_core.contract.sizes import format_size
 from hal_cpu import host, libc
@@ -61,10 +63,15 @@ class CpuContext(DeviceContext):
             )
         if huge:
             libc.madvise(place, nbytes - nbytes % _HUGE_PAGE, mmap.MADV_HUGEPAGE)
-        return Buffer(handle=place.value, address=place.value)
+        return Buffer(handle=(place.value, nbytes), address=place.value)
 
     def free(self, buffer: Buffer) -> None:
-        libc.free(buffer.handle)
+        address, nbytes = buffer.handle
+        # `free` alone leaves the pages in the C library's heap, where they stay resident.
+        start, end = pad_up(address, mmap.PAGESIZE), pad_down(address + nbytes, mmap.PAGESIZE)
+        if start < end:
+            libc.madvise(start, end - start, mmap.MADV_DONTNEED)
+        libc.free(address)
 
     def wrap(self, address: int, nbytes: int) -> Buffer:
         if nbytes and not libc.is_mapped(address, nbytes):
