@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -68,7 +69,7 @@ def read_photo(path: str) -> NDArray[np.float32]:
 
 def read_weights(model: str) -> dict[str, NDArray[Any]]:
     """Load a safetensors file, a folder that holds one, or a Hugging Face repository."""
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))
     if path.is_dir():
         path /= "model.safetensors"
     elif not path.exists() and path.suffix != ".safetensors":

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from hal_core.cli.output import add_json_option, print_json, print_table
-from hal_core.contract.caching import cache_directory, cache_files
+from hal_core.contract.caching import NO_HOME, cache_files, cache_root
 from hal_core.contract.sizes import format_size
 from hal_core.planning import store
 
@@ -19,7 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    root = cache_directory("")
+    root = cache_root()
+    if root is None and not args.json:
+        print(f"Nothing is cached: {NO_HOME}.")
+        return 0
     files = cache_files()
     if args.clear:
         for path in files:

@@ -10,7 +10,8 @@ from dataclasses import asdict
 from typing import Any
 
 from hal_core.cli.output import add_json_option, inert, print_json
-from hal_core.contract import CONTRACT_VERSION, HalError, Validity, cache_directory
+from hal_core.contract import CONTRACT_VERSION, HalError, Validity
+from hal_core.contract.caching import NO_HOME, cache_root
 from hal_core.discovery.lookup import INSTALL_ADVICE, find_device
 from hal_core.discovery.plugin import Backend
 from hal_core.discovery.registry import registry
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         "plugins": [_examine(backend) for backend in backends],
         "auto": _automatic_device(),
         "lock_directory": _examine_lock_directory(),
-        "cache_directory": str(cache_directory("")),
+        "cache_directory": cache_root(),
         "settings": _settings(backends),
     }
     if args.json:
@@ -112,7 +113,7 @@ def _as_lines(report: dict[str, Any]) -> list[str]:
         *lines,
         f'"auto":   {auto["device"] or auto["problem"]}',
         f"locks:    {locks['problem'] or locks['path']}",
-        f"cache:    {report['cache_directory']}",
+        f"cache:    {report['cache_directory'] or NO_HOME}",
         *(f"setting:  {name}={value}" for name, value in report["settings"].items()),
     ]
 

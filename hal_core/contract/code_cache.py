@@ -7,18 +7,14 @@ from __future__ import annotations
 
 import os
 import stat
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from hal_core.contract.caching import cache_directory, write_cache_file
-from hal_core.contract.errors import HalWarning
+from hal_core.contract.caching import cache_directory, warn_unstored, write_cache_file
 
 _FORMAT = b"hal code 1\n"
 _MOST_FILES = 4096
 _LARGEST_FILE = 64 << 20
-
-_unwritable: set[Path] = set()
 
 
 def cached_code(folder: str, key: object, compile_code: Callable[[], bytes]) -> bytes:
@@ -63,11 +59,4 @@ def _write(path: Path, code: bytes) -> None:
     try:
         write_cache_file(path, _seal(path, code) + code, most_files=_MOST_FILES)
     except OSError as error:
-        if path.parent not in _unwritable:
-            _unwritable.add(path.parent)
-            warnings.warn(
-                f"Kernels cannot be stored in {path.parent} ({error.strerror}), so each process "
-                "compiles them anew. Set HAL_CACHE_DIR to a folder that you can write.",
-                HalWarning,
-                stacklevel=2,
-            )
+        warn_unstored("Kernels", path.parent, error)

@@ -10,20 +10,13 @@ import contextlib
 import hashlib
 import json
 import os
-import warnings
 import weakref
 from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hal_core.contract import (
-    BoundedCache,
-    HalError,
-    HalWarning,
-    Problem,
-    cache_directory,
-    write_cache_file,
-)
+from hal_core.contract import BoundedCache, HalError, Problem, cache_directory, write_cache_file
+from hal_core.contract.caching import warn_unstored
 from hal_core.discovery.registry import registry
 from hal_core.runtime.engine.device_state import DeviceState
 
@@ -33,7 +26,6 @@ _MOST_BYTES = 1 << 16
 
 _environments: weakref.WeakKeyDictionary[DeviceState, dict[str, Any]] = weakref.WeakKeyDictionary()
 _unstored: BoundedCache[Path, str] = BoundedCache(MOST_WINNERS)
-_warned: set[Path] = set()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,23 +65,14 @@ def remember(device: DeviceState, problem: Problem, entry: str, seconds: float) 
         "entry": entry,
         "seconds": seconds,
     }
-    folder = Path("the cache folder")
     try:
-        folder = directory()
         data = json.dumps(record).encode()
         path = _path(device, problem)
         _unstored.put(path, entry)
         write_cache_file(path, data, most_files=MOST_WINNERS)
         _unstored.pop(path, None)
     except (OSError, RuntimeError, HalError) as error:
-        if folder not in _warned:
-            _warned.add(folder)
-            warnings.warn(
-                f"Tuning results cannot be stored in {folder} ({error}), so they last for this "
-                "process only. Set HAL_CACHE_DIR to a folder that you can write.",
-                HalWarning,
-                stacklevel=2,
-            )
+        warn_unstored("Tuning results", directory(), error)
 
 
 def winners() -> list[Winner]:

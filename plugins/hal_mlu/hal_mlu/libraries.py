@@ -74,7 +74,7 @@ def has_device_files() -> bool:
 
 def _folder() -> Path | None:
     setting = os.environ.get("NEUWARE_HOME")
-    home = Path(setting or _USUAL_HOME).expanduser().absolute()
+    home = Path(os.path.expanduser(setting or _USUAL_HOME)).absolute()  # There may be no home.
     for folder in (home / "lib64", home / "lib"):
         if any(folder.glob("libcn*.so*")):
             return folder
