@@ -8,6 +8,7 @@ import math
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import threading
@@ -42,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    pipes = _inherited_pipes()  # before any vendor's library opens its own
     start_backends(args.backend)
     request = check_request(
         args.count,
@@ -54,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     )
     _check_command(command)  # now, and not after hours in line
     with _lease(request, args.cpu_fallback) as lease:
-        status = _supervise(lease, command)
+        status = _supervise(lease, command, pipes)
     return status if status >= 0 else 128 - status
 
 
@@ -95,16 +97,17 @@ def _lease(request: Request, cpu_fallback: bool) -> Lease:
     return lease
 
 
-def _supervise(lease: Lease, command: list[str]) -> int:
+def _supervise(lease: Lease, command: list[str], pipes: list[int]) -> int:
     """Run the command, pass signals on to it, and return its `returncode`."""
     known = (getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name))
     # What is ignored stays so, for the command too: that is how nohup works.
     numbers = [number for number in known if signal.getsignal(number) != signal.SIG_IGN]
     with _catching(numbers) as caught:
         try:
-            child = lease.popen(command, pass_fds=_inherited_descriptors())
+            child = lease.popen(command, pass_fds=[n for n in _inherited_descriptors() if n > 2])
         except OSError as error:
             raise ArgumentError(f"{command[0]!r} could not be started: {error.strerror}.") from None
+        _let_go(pipes)
         # Only now, or the command would inherit the mask.
         with _blocking(numbers):
             while child.poll() is None:
@@ -171,6 +174,19 @@ def _inherited_descriptors() -> list[int]:
     found = []
     for name in os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ():
         with contextlib.suppress(OSError):  # the listing's own descriptor is closed by now
-            if int(name) > 2 and os.get_inheritable(int(name)):
+            if os.get_inheritable(int(name)):
                 found.append(int(name))
     return found
+
+
+def _inherited_pipes() -> list[int]:
+    """List the descriptors whose other end waits for every holder to close them."""
+    kinds = {number: stat.S_IFMT(os.fstat(number).st_mode) for number in _inherited_descriptors()}
+    return [number for number, kind in kinds.items() if kind in (stat.S_IFIFO, stat.S_IFSOCK)]
+
+
+def _let_go(pipes: list[int]) -> None:
+    """Leave them to the command. The numbers stay taken, since `sys.stdout` still has one."""
+    with open(os.devnull, "r+b") as null:
+        for number in pipes:
+            os.dup2(null.fileno(), number)

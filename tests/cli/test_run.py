@@ -1,6 +1,7 @@
 import contextlib
 import os
 import pty
+import select
 import signal
 import subprocess
 import sys
@@ -103,7 +104,7 @@ def test_ctrl_c_at_a_terminal_reaches_the_command_once(launch):
 def test_no_vendors_thread_can_take_the_terminals_signals(hal_sim, python):
     """It would hide who sent one, and the command would get a Ctrl-C twice."""
     program = """
-        import signal, threading
+        import os, signal, threading
         from hal_core.cli.main import main
         from hal_core.discovery.plugin import Plugin
 
@@ -114,8 +115,10 @@ def test_no_vendors_thread_can_take_the_terminals_signals(hal_sim, python):
             thread.start(), thread.join()
             return enumerate_devices(plugin)
         Plugin._enumerate = with_a_thread
+        out = open(os.dup(1), "w")  # The launcher leaves its own to the command.
         assert main(["run", "--", "grep", "SigBlk", "/proc/self/status"]) == 0
-        print({(signal.SIGINT in mask, signal.SIGQUIT in mask) for mask in masks})
+        blocked = {(signal.SIGINT in mask, signal.SIGQUIT in mask) for mask in masks}
+        print(blocked, file=out, flush=True)
     """
     assert python(program).stdout.split() == ["SigBlk:", "0" * 16, "{(True,", "True)}"]
 
@@ -191,3 +194,18 @@ def test_with_a_fallback_the_command_sees_no_device_and_is_told(launch):
     ).communicate()
     assert out == "[]\n"
     assert err.startswith("hal: warning: Using the CPU")
+
+
+def test_pipes_that_the_command_closes_are_closed_while_it_goes_on(launch):
+    reader, writer = os.pipe()
+    code = f"import os, signal; [os.close(n) for n in (0, {writer}, 1, 2)]; signal.pause()"
+    process = launch("--", *PYTHON, code, pass_fds=[writer])
+    os.close(writer)
+    with open(reader) as extra:
+        for pipe in (process.stdout, process.stderr, extra):
+            assert select.select([pipe], [], [], 60)[0] and pipe.read() == ""
+    with pytest.raises(BrokenPipeError):
+        os.write(process.stdin.fileno(), b"unread")
+    assert len(hal.leases()) == 1
+    process.terminate()
+    assert process.wait() == 128 + signal.SIGTERM
