@@ -1,4 +1,6 @@
 import os
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -91,6 +93,16 @@ def test_the_end_of_a_simulation_releases_stalls_and_leases_and_restores_all():
     assert event.query()
     assert lease.released
     assert (hal.devices(), dict(os.environ)) == (devices, settings)
+
+
+def test_the_end_of_a_simulation_waits_for_a_thread_that_is_slow_to_start(monkeypatch):
+    start = threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: (time.sleep(0.3), start(thread)))
+    with simulate(count=1) as simulator:
+        stream = simulator.devices[0].stream()
+        simulator.stall(stream)
+        event = stream.record()
+    assert event.query()
 
 
 def test_a_child_of_a_simulation_ranks_it_above_every_installed_backend(hal_sim, python):

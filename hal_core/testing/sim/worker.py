@@ -76,6 +76,7 @@ class Worker:
         self._queue: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
+        self._started = threading.Event()
         self._failure: BaseException | None = None
         _workers[self.handle] = self
 
@@ -101,10 +102,11 @@ class Worker:
 
     def stop(self, patience: float) -> None:
         """End the thread once its queue is empty, waiting at most `patience` seconds for that."""
-        thread = self._thread
+        thread, started = self._thread, self._started
         if thread is not None:
             self._queue.put(None)
-            if thread is not threading.current_thread() and thread.is_alive():
+            # A thread cannot be joined before it has started, which on a busy machine takes long.
+            if thread is not threading.current_thread() and started.wait(patience):
                 thread.join(patience)
 
     def _check_usable(self) -> None:
@@ -117,11 +119,13 @@ class Worker:
             self._queue.put(item)
             if self._thread is None:
                 name = f"hal-sim-{self.handle:#x}"
+                self._started = threading.Event()
                 self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
                 # From another thread, since a Ctrl-C in `start` may leave it half done.
                 _thread.start_new_thread(self._thread.start, ())
 
     def _serve(self) -> None:
+        self._started.set()
         while True:
             if not self._run_next():
                 with self._lock:
