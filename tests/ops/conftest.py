@@ -1,10 +1,11 @@
-import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from hal_core.contract import Entry, reference
 from hal_core.runtime.copies import blocking
+from hal_core.testing.sim import worker
 
 
 @pytest.fixture(autouse=True)
@@ -15,8 +16,13 @@ def own_store(request, monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def entry():
-    """Make an entry for a simulated device that is right, unless `error` is added."""
+def entry(monkeypatch):
+    """Make an entry for a simulated device that is right, unless `error` is added.
+
+    Its `seconds` pass on the device's clock alone, so a busy machine cannot change who is fastest.
+    """
+    clock = SimpleNamespace(now=0, perf_counter_ns=lambda: clock.now)
+    monkeypatch.setattr(worker, "time", clock)
 
     def make(problem, name, *, seconds=0.0, error=0.0, runs=None, **traits):
         def run(stream, buffers, workspace):
@@ -29,7 +35,7 @@ def entry():
                 s and blocking.fetch(stream, b, s)
                 for s, b in zip(specs[:-1], buffers, strict=False)
             ]
-            time.sleep(seconds)
+            clock.now += int(seconds * 1e9) + 100_000
             blocking.store(stream, buffers[-1], specs[-1], reference.solve(problem, inputs) + error)
 
         return replace(Entry(name=name, build=lambda: run), **traits)

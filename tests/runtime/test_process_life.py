@@ -4,7 +4,7 @@ import contextlib
 import threading
 
 BACKLOG = """
-import os, signal, threading, time
+import ctypes, os, signal, threading, time
 dev = hal.device({name!r})
 stream = dev.stream()
 size = {{"cuda": 2048, "cpu": 256, "sim": 32}}[dev.info.backend]
@@ -50,14 +50,22 @@ queue_backlog(2)  # No long backlog is left on a card that others may share.
 def test_ctrl_c_interrupts_a_wait_and_leaves_the_stream_usable(dev, python):
     program = """
 signal.signal(signal.SIGINT, signal.default_int_handler)
-queue_backlog(3)
+gate = threading.Event()
+if dev.info.backend == "cuda":
+    queue_backlog(3)
+else:  # Held until the end, since a busy machine could outlast any backlog.
+    hold = lambda *arguments: gate.wait(60)
+    if dev.info.backend == "cpu":
+        hold = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)(hold)
+    dev.kernel(hold, "hold")(y, items=1, stream=stream)
 del a
 for wait in (stream.synchronize, y.numpy, dev.synchronize):
-    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
         wait()
     except KeyboardInterrupt:
         print("finished" if stream.query() else "interrupted")
+gate.set()
 print(hal.add(y, 1, stream=stream).numpy()[0, :2].tolist())
 """
     output = python(BACKLOG.format(name=dev.info.backend) + program).stdout.splitlines()

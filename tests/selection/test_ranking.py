@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from hypothesis import given, settings, strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
 import hal_core as hal
 from hal_core.contract import DeviceInfo, DeviceUsage, ProcessInfo
@@ -40,7 +40,13 @@ def test_each_preference_has_its_own_winner(vendors, prefer, winner):
     assert order(prefer=prefer)[0] == winner
 
 
-@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@settings(
+    derandomize=True,
+    max_examples=100,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 @given(
     cores=st.integers(2, 10**6),
     memory=st.integers(1, 1000),
