@@ -1,17 +1,19 @@
-"""Users' flags, integers and shapes, checked."""
+"""Users' flags, integers, shapes and arrays, checked."""
 
 from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
-from hal_core.contract._arrays import DType, np
-from hal_core.contract.errors import ArgumentError
+from hal_core.contract._arrays import Array, DType, as_dtype, np
+from hal_core.contract.errors import ArgumentError, OutOfMemoryError
 
 MOST_AXES = 32
 MOST_BYTES = 1 << 62
+_TEXT_AND_BYTES = (str, bytes, bytearray, memoryview)
 
 
 def check_size(shape: tuple[int, ...], dtype: DType) -> None:
@@ -37,9 +39,15 @@ def as_integer(value: Any, what: str) -> int:
     raise ArgumentError(f"{what} is {value!r}, but must be an integer.")
 
 
+def is_sequence(value: object) -> bool:
+    """Say whether it lists items. Text and bytes do not, though b"1" would pass for [49]."""
+    listed = isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+    return listed and not isinstance(value, _TEXT_AND_BYTES)
+
+
 def as_integers(value: Any, what: str) -> tuple[int, ...]:
     """Return one integer, or a sequence of them, as a tuple."""
-    listed = isinstance(value, Sequence) or getattr(value, "ndim", 0) == 1
+    listed = is_sequence(value) and getattr(value, "ndim", 1) == 1
     try:
         return tuple(as_integer(item, what) for item in (value if listed else (value,)))
     except ArgumentError:
@@ -56,3 +64,47 @@ def as_shape(value: Any, what: str = "The shape") -> tuple[int, ...]:
             f"{what} is {shape}, but must have at most {MOST_AXES} sizes, each from 0 to 2**62."
         )
     return shape
+
+
+def refuse_masked(value: object, what: str) -> None:
+    """Raise if it is a masked array, or lists one: its hidden values would be used."""
+    masked = getattr(sys.modules.get("numpy.ma"), "MaskedArray", None)  # Slow to import.
+    if masked is None:
+        return
+    if isinstance(value, masked):
+        raise ArgumentError(
+            f"{what} is or holds a masked array, but tensors have no masks. Pass "
+            "`array.filled(value)`, or `array.data` to ignore the mask."
+        )
+    if isinstance(value, list | tuple):
+        kinds = set(map(type, value))  # Spares a long row of numbers the calls below.
+        if any(issubclass(kind, (masked, list, tuple)) for kind in kinds):
+            for item in value:
+                refuse_masked(item, what)
+
+
+def read_array(source: Any, what: str) -> Array:
+    """Return what NumPy can read as a plain array, with no copy if it is one."""
+    try:
+        array = np.asanyarray(source)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ArgumentError(f"{what} cannot be read as numbers: {error}") from error
+    except MemoryError as error:
+        raise OutOfMemoryError(f"{what} must be copied, but the host has no room.") from error
+    if array is not source:
+        refuse_masked(source, what)
+    refuse_masked(array, what)
+    return np.asarray(array)
+
+
+def native_copy(array: Array, what: str) -> Array:
+    """Return an aligned copy in the machine's byte order. What is broadcast is copied once."""
+    refuse_masked(array, what)
+    once = np.asarray(array)[..., *(slice(None if stride else 1) for stride in array.strides)]
+    try:
+        return np.broadcast_to(np.array(once, as_dtype(array.dtype)), array.shape)
+    except MemoryError as error:
+        raise OutOfMemoryError(
+            f"{what} is not aligned or not in the machine's byte order, and the host has no room "
+            f"for a copy of shape {once.shape}."
+        ) from error

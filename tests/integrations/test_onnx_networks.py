@@ -259,6 +259,7 @@ def test_other_operators_are_refused_by_name(builder):
     [
         ([], r"0 inputs were given for \['x'\]"),
         ({"y": 1}, r"the inputs are \['y'\], but must be \['x'\]"),
+        (np.ma.masked_less(np.float32([[1, 2, 3]]), 2), "'x' is or holds a masked array"),
         (np.ones((1, 3)), "'x' is float64, but the model takes float32"),
         (np.ones((1, 4), np.float32), r"has shape \(1, 4\), but the model takes \(1, 3\)"),
     ],

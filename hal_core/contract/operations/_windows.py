@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
-from hal_core.contract._arguments import as_integers
+from hal_core.contract._arguments import as_integers, is_sequence
 from hal_core.contract._arrays import Array, np
 from hal_core.contract.calls import Call
 from hal_core.contract.errors import ArgumentError
@@ -137,7 +137,7 @@ def _padding(
         return tuple(
             (before, total - before) for before, total in zip(befores, totals, strict=True)
         )
-    listed = isinstance(padding, Sequence) or getattr(padding, "ndim", 0) > 0
+    listed = is_sequence(padding)
     try:
         parts = [as_integers(part, "padding") for part in (padding if listed else [padding])]
     except ArgumentError:

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from onnx.backend import base
 
 import hal_core as hal
+from hal_core.contract._arguments import read_array
 from hal_core.integrations.onnx import fusion
 from hal_core.integrations.onnx.arithmetic import ARITHMETIC
 from hal_core.integrations.onnx.network import FLOATS, Input, Network, read
@@ -136,10 +137,11 @@ def _network(model: onnx.ModelProto) -> Network:
 
 
 def _checked(name: str, value: Any, wanted: Input) -> Any:
-    if wanted.dtype not in FLOATS or isinstance(value, np.ndarray):
-        value = np.asarray(value)
+    shared = wanted.dtype in FLOATS and hasattr(value, "__dlpack__")
+    if shared and not isinstance(value, np.ndarray):
+        value = hal.from_dlpack(value)
     else:
-        value = hal.from_dlpack(value) if hasattr(value, "__dlpack__") else np.asarray(value)
+        value = read_array(value, f"run: the input {name!r}")
     if value.dtype != wanted.dtype:
         raise hal.ArgumentError(
             f"run: the input {name!r} is {value.dtype.name}, but the model takes "

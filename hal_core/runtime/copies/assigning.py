@@ -26,16 +26,17 @@ from hal_core.runtime.tensors.view import View, new_view
 def from_array(array: NDArray[Any], dtype: Any, stream: StreamState) -> View:
     """Return a copy of an array on the stream's device."""
     dtype = as_dtype(array.dtype if dtype is None else dtype)
-    if not _holds(dtype, array):
-        raise ArgumentError(f"tensor: the values lie outside the range of {dtype.name}.")
     order = memory_order(array.shape, array.strides)
     layout = dense_layout(stream.device, as_shape(array.shape), dtype, order)
-    if stream.queue.context.host_accessible:
+    on_host = stream.queue.context.host_accessible
+    # Before the values are scanned, since a view of little memory may have any number of them.
+    view = new_view(layout, None if on_host else stream.direct)
+    if not _holds(dtype, array):
+        raise ArgumentError(f"tensor: the values lie outside the range of {dtype.name}.")
+    if on_host:
         # Written at once, so that no other stream ever has to wait for it.
-        view = new_view(layout, None)
         with_host.use_on_host(view, lambda target: with_host.assign(target, array), writes=True)
     else:
-        view = new_view(layout, stream.direct)
         upload(view, array, stream)
     return view
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hal_core.contract import ArgumentError, DeviceNotFoundError, HalError
-from hal_core.contract._arrays import as_dtype
+from hal_core.contract._arguments import native_copy, read_array
 from hal_core.discovery.registry import DLPACK_CPU, registry
 from hal_core.runtime.copies.with_host import download
 from hal_core.runtime.engine.device_state import DeviceState
@@ -44,7 +44,7 @@ def as_view(
     if not isinstance(obj, np.ndarray):
         return _import(obj, what, stream, for_any_stream=for_any_stream)
     if not written and not foreign.is_addressable(obj):
-        obj = np.array(obj, as_dtype(obj.dtype))
+        obj = native_copy(obj, what)
     view = foreign.adopt_array(obj, what)
     _stream_if_ours(view.layout.device, stream).poll()
     return view
@@ -55,10 +55,7 @@ def as_array(source: Any, what: str) -> NDArray[Any]:
     if hasattr(source, "__dlpack__") and not isinstance(source, np.ndarray):
         view = as_view(source, what, None, for_any_stream=True)
         return _settled(view, host_array(view)) if view.layout.device.is_host else download(view)
-    try:
-        array = np.asarray(source)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise ArgumentError(f"{what} cannot be read as numbers: {error}") from error
+    array = read_array(source, what)
     return _settled(as_view(array, what, None), array)
 
 

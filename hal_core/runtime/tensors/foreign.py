@@ -10,7 +10,14 @@ from typing import Any
 from numpy.typing import NDArray
 
 from hal_core.contract import ArgumentError, Buffer, dense_strides
-from hal_core.contract._arguments import MOST_AXES, MOST_BYTES, as_integer, as_integers, as_shape
+from hal_core.contract._arguments import (
+    MOST_AXES,
+    MOST_BYTES,
+    as_integer,
+    as_integers,
+    as_shape,
+    refuse_masked,
+)
 from hal_core.contract._arrays import DType, as_dtype
 from hal_core.contract.specs import alignment_of
 from hal_core.discovery.registry import registry
@@ -156,6 +163,7 @@ def is_addressable(array: NDArray[Any]) -> bool:
 
 def adopt_array(array: NDArray[Any], what: str) -> View:
     """Make a view of a NumPy array."""
+    refuse_masked(array, what)
     dtype = as_dtype(array.dtype)
     if not is_addressable(array) or array.ndim > MOST_AXES:
         raise ArgumentError(
