@@ -287,6 +287,48 @@ def test_the_suite_catches(hook, name, message, plant, monkeypatch):
         check.function(Subject("sim", name, thorough=False, seed=0))
 
 
+TURNS = 65535
+
+
+def with_short_loops(problem, inputs):
+    """Solve it as a driver does that ends every loop after 65,535 turns."""
+
+    def cut(array, axis):
+        array = array.copy()
+        np.moveaxis(array, axis, 0)[TURNS:] = 0
+        return array
+
+    first, *others = inputs
+    if isinstance(problem, contract.ConvProblem):
+        first = cut(first, 0 if problem.direction == "backward_weights" else 1)
+    elif isinstance(problem, contract.SoftmaxProblem) and problem.dy is None:
+        terms = np.exp(first - first.max(1, keepdims=True))
+        return terms / cut(terms, 1).sum(1, keepdims=True).clip(1e-30)
+    elif isinstance(problem, contract.SoftmaxProblem):
+        return first * (others[0] - cut(first * others[0], 1).sum(1, keepdims=True))
+    else:
+        first = cut(first, -1)
+    return reference.solve(problem, [first, *others])
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        *("matmul", "conv_forward", "conv_backward_data", "conv_backward_weights"),
+        *("softmax", "softmax_backward", "max_pool", "avg_pool", "elementwise"),
+    ],
+)
+def test_loops_that_stop_after_65535_turns_are_caught(operation, monkeypatch):
+    def solve(problem, inputs):
+        logarithm = getattr(problem, "log", False)
+        return (reference.solve if logarithm else with_short_loops)(problem, inputs)
+
+    wrong_answers(monkeypatch.setattr, solve)
+    (check,) = checks([f"large.long_loops.{operation}"])
+    with simulate(1), pytest.raises(ConformanceError, match=r"sim:reference .*elements"):
+        check.function(Subject("sim", check.name, thorough=False, seed=0))
+
+
 # These need a process of their own, so they are added to the end of a generated plugin.py.
 ENUMERATION = """
 _enumerate = hal_enumerate_devices

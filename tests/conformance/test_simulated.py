@@ -10,6 +10,7 @@ test_conformance = conformance_test(
     only=[
         *("enumeration", "process", "memory", "copies", "streams", "events"),
         *("ordering", "graphs", "launch", "elementwise.co*", "conv.empty_batch", "*.bfloat16"),
+        "large.long_loops",
     ],
     native=["enumeration.visibility", "events", "streams.priorities", "*.bfloat16"],
 )

@@ -50,6 +50,8 @@ class Finding:
 
     status: Status
     detail: str = ""
+    partly_native: bool = False
+    """The plugin did some of the work, but too little for the status to be native."""
 
 
 class ConformanceError(AssertionError):

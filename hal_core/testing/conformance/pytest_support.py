@@ -16,7 +16,7 @@ def conformance_test(
     """Return a pytest function with one test for each check. Give it a name that starts `test_`.
 
     `only` and `native` hold patterns of checks' names. What a backend does not support is
-    skipped, but a check that matches `native` fails unless the plugin itself provides it.
+    skipped, but a check that matches `native` fails if the plugin itself provides none of it.
     HAL_CONFORMANCE_DEPTH (`quick` or `thorough`) and HAL_CONFORMANCE_SEED vary the run; the first
     overrides `thorough`.
     """
@@ -36,7 +36,7 @@ def conformance_test(
         finding = check.function(subject)
         if matches(check.name, native):
             require(
-                finding.status is Status.NATIVE,
+                finding.status is Status.NATIVE or finding.partly_native,
                 f"{check.name} should be native, but is {finding.status}: {finding.detail}",
             )
         if finding.status is Status.UNSUPPORTED:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+import hal_core as hal
 from hal_core.contract import (
     DeviceLostError,
     HalWarning,
@@ -14,10 +16,12 @@ from hal_core.contract import (
     UnsupportedError,
     WaitTimeoutError,
 )
+from hal_core.planning import fallback
 from hal_core.testing.conformance.cases import Case
 from hal_core.testing.conformance.catalog import (
     ConformanceError,
     Finding,
+    Status,
     core,
     native,
     require,
@@ -29,6 +33,7 @@ from hal_core.testing.conformance.rig import Rig, open_rig
 from hal_core.testing.conformance.subject import Subject
 
 _MOST_FAULTS_SHOWN = 6
+_AS_THEY_ARE, _COMPOSED, _ON_HOST, _NOT_RUN = "as they are", "composed", "on the host", "not run"
 
 
 def survey(
@@ -44,6 +49,8 @@ def survey(
             if public:
                 with tally.blame("the public API", case):
                     _try_public(subject, case, tally, tried)
+            else:
+                tally.solved[_AS_THEY_ARE if tried else _NOT_RUN] += 1
     return tally.finding()
 
 
@@ -54,6 +61,33 @@ def quiet_fallback() -> Iterator[None]:
         warnings.filterwarnings("ignore", ".*host", HalWarning)
         warnings.filterwarnings("error", "core:decomposition.* is skipped", HalWarning)
         yield
+
+
+class Calls:
+    """Notes which public calls a device has no entry for, so that the core gets no credit."""
+
+    def __init__(self) -> None:
+        self._lacking: set[str] = set()
+
+    def note(self, function: Callable[..., Any], *args: Any, **keywords: Any) -> None:
+        """Plan a call without running it."""
+        try:
+            with hal.options(host_fallback=False):
+                hal.plan(function, *args, **keywords)
+        except UnsupportedError:
+            self._lacking.add(getattr(function, "__name__", type(function).__name__))
+
+    def run(self, function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+        """Note a call, and make it."""
+        self.note(function, *args, **keywords)
+        return function(*args, **keywords)
+
+    def finding(self, detail: str = "") -> Finding:
+        """Return the status of a check whose results were all right."""
+        if not self._lacking:
+            return core(detail)
+        names = ", ".join(sorted(self._lacking))
+        return unsupported(f"no entry for some calls of {names}; they are right through the host")
 
 
 class _Tally:
@@ -92,12 +126,14 @@ class _Tally:
         counts = ", ".join(f"{count} {how}" for how, count in self.solved.items())
         detail = f"{self.cases} problems: {counts}"
         if self.entries:
-            return native(f"{detail}; {', '.join(sorted(self.entries))}")
-        if self.solved["composed"]:
-            return core(detail)
-        if self.solved["on the host"]:
-            return unsupported(f"no entry; {self.cases} problems are right with host_fallback")
-        return unsupported("no entry takes these problems as they are")
+            detail += f"; {', '.join(sorted(self.entries))}"
+        if not (self.entries or self.solved[_COMPOSED]):
+            if self.solved[_ON_HOST]:
+                return unsupported(f"no entry; {self.cases} problems are right with host_fallback")
+            return unsupported("no entry takes these problems as they are")
+        if self.solved[_ON_HOST] or self.solved[_NOT_RUN]:
+            return Finding(Status.UNSUPPORTED, f"only in part; {detail}", bool(self.entries))
+        return native(detail) if self.entries else core(detail)
 
 
 def _try_entries(rig: Rig, case: Case, tally: _Tally, repeat: bool) -> set[str]:
@@ -125,8 +161,6 @@ def _try_entries(rig: Rig, case: Case, tally: _Tally, repeat: bool) -> set[str]:
                 require(entry.workspace_bytes, "it ran out of memory, but asks for no workspace")
                 tried.remove(entry.name)
     tally.entries.update(tried)
-    if tried:
-        tally.solved["as they are"] += 1
     return tried
 
 
@@ -136,8 +170,8 @@ def _try_public(subject: Subject, case: Case, tally: _Tally, tried: set[str]) ->
         plan = trial.plan()
         allowed = {one.name: one for one in plan.candidates if one.excluded is None}
         chosen = allowed.pop(plan.entry, None)
-        if not tried:
-            tally.solved["on the host" if plan.entry.startswith("host") else "composed"] += 1
+        how = _AS_THEY_ARE if tried else _COMPOSED
+        tally.solved[_ON_HOST if plan.entry == fallback.NAME else how] += 1
         with tally.blame(plan.entry, case):
             trial.verify(None, reduced_precision=bool(chosen and chosen.reduced_precision))
         for name, candidate in allowed.items():

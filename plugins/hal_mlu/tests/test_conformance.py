@@ -11,9 +11,16 @@ BENCHDNN = os.environ.get("HAL_TEST_BENCHDNN") or Path(__file__).parents[4] / "s
 SHAPES = Path(BENCHDNN) / "shapes_basic"
 # CNNL has no float64, and tensors past 2**31 elements are declined.
 LACKING = ("*.float64", "large.sparse.*", "large.dense.*", "memory.host_access")
+# These mix in float64 or conversions that CNNL lacks, which run on the host.
+PARTIAL = {
+    "conv.adjoints": "no entry for some calls",
+    "elementwise.convert": "only in part",
+    "softmax.special_values": "only in part",
+    "softmax.wide_sums": "only in part",
+}
 
 
-def assert_conforms(hal_command, device, only=(), **settings):
+def assert_conforms(hal_command, device, only=(), partial=PARTIAL, **settings):
     patterns = [word for pattern in only for word in ("--only", pattern)]
     ended = hal_command("conformance", device, "--json", *patterns, **settings)
     assert ended.stdout, ended.stderr
@@ -25,6 +32,7 @@ def assert_conforms(hal_command, device, only=(), **settings):
         or (
             result["status"] == "unsupported"
             and not any(fnmatch(result["name"], pattern) for pattern in LACKING)
+            and not result["detail"].startswith(partial.get(result["name"], ()))
         )
     ]
     assert results and not wrong, "\n".join(wrong)
@@ -39,7 +47,8 @@ def test_an_mlu370_passes_on_cnnl_2_with_other_enums_in_its_header(hal_command):
     only = ["copies", "events", "elementwise.co*", "elementwise.*.float32", "pool.*.float16"]
     only += ["pool.special_values", "conv.same_padding", "conv.wide_sums", "conv.adjoints"]
     only += ["conv.forward.float16", "softmax.backward.float32", "matmul.float16"]
-    assert_conforms(hal_command, "mlu", only, build="new", CARDS="370")
+    partial = PARTIAL | {"conv.wide_sums": "only in part"}  # It has no bfloat16.
+    assert_conforms(hal_command, "mlu", only, partial, build="new", CARDS="370")
 
 
 @pytest.mark.skipif(not SHAPES.exists(), reason=f"needs benchdnn's {SHAPES.name}")

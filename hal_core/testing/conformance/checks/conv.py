@@ -13,7 +13,14 @@ import numpy as np
 import hal_core as hal
 from hal_core.contract import Activation, Direction, Options, reference
 from hal_core.testing.conformance.cases import Case, well_conditioned
-from hal_core.testing.conformance.catalog import FLOAT_TYPES, Finding, check, core, require
+from hal_core.testing.conformance.catalog import (
+    FLOAT_TYPES,
+    Finding,
+    check,
+    core,
+    require,
+    unsupported,
+)
 from hal_core.testing.conformance.conv_cases import (
     Geometry,
     conv_case,
@@ -31,7 +38,7 @@ from hal_core.testing.conformance.operands import (
     shifted,
 )
 from hal_core.testing.conformance.subject import Subject
-from hal_core.testing.conformance.survey import quiet_fallback, survey
+from hal_core.testing.conformance.survey import Calls, quiet_fallback, survey
 
 _LAST = partial(channels_last, 4)
 _LAYERS = (
@@ -80,14 +87,15 @@ def the_three_directions_are_adjoint(subject: Subject) -> Finding:
     """<conv(x, w), dy> = <x, dx> = <w, dw>, which holds whatever the reference says."""
     geometries = [odd(subject, rank) for _ in subject.rounds() for rank in (1, 2, 3)]
     geometries += realistic(subject) if subject.thorough else _LAYERS[:2]
+    calls = Calls()
     for geometry, dtype in zip(geometries, itertools.cycle(["float32", "float64"])):
         arrays = [subject.random.standard_normal(s).astype(dtype) for s in geometry.shapes.values()]
         x, w, dy = (subject.device.tensor(array) for array in arrays)
         with hal.options(host_fallback=True), quiet_fallback():
             results = (
-                hal.conv_backward_data(dy, w, x.shape, **geometry.settings),
-                hal.conv_backward_weights(x, dy, w.shape, **geometry.settings),
-                hal.conv(x, w, **geometry.settings),
+                calls.run(hal.conv_backward_data, dy, w, x.shape, **geometry.settings),
+                calls.run(hal.conv_backward_weights, x, dy, w.shape, **geometry.settings),
+                calls.run(hal.conv, x, w, **geometry.settings),
             )
         terms = [a.astype(float) * r.numpy() for a, r in zip(arrays, results, strict=True)]
         products = [float(term.sum()) for term in terms]
@@ -96,7 +104,7 @@ def the_three_directions_are_adjoint(subject: Subject) -> Finding:
             np.ptp(products) <= reference.TOLERANCE[dtype] * scale,
             f"<x, dx>, <w, dw> and <y, dy> are {products} for {dtype} and {geometry}",
         )
-    return core(f"{len(geometries)} problems, with the entries that the core chose")
+    return calls.finding(f"{len(geometries)} problems, with the entries that the core chose")
 
 
 @check("conv.empty_batch")
@@ -115,6 +123,10 @@ def an_empty_batch_gives_empty_results_and_a_zero_gradient(subject: Subject) -> 
         hal.conv_backward_weights(x, dy, w.shape, out=dw)
     require(shapes == (dy.shape, x.shape, x.shape, (0, 4, 3, 3)), f"the shapes are {shapes}")
     require((dw.numpy() == 0).all(), "the weights' gradient over no images is not 0")
+    try:
+        hal.plan(hal.conv, device.empty((1, *x.shape[1:]), "float32"), w)
+    except hal.UnsupportedError:
+        return unsupported("no entry convolves; the core answers empty batches by itself")
     return core()
 
 

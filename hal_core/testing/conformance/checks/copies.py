@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from hal_core.testing.conformance.catalog import Finding, check, core, native, require
+import hal_core as hal
+from hal_core.testing.conformance.catalog import Finding, check, native, require
 from hal_core.testing.conformance.direct import check_guards
 from hal_core.testing.conformance.operands import Operand, scattered
 from hal_core.testing.conformance.rig import open_rig
 from hal_core.testing.conformance.subject import Subject
+from hal_core.testing.conformance.survey import Calls
 
 _SIZES = (1, 2, 3, 7, 16, 63, 64, 257, 4096, 65537, (2 << 20) + 3)
 _MARGIN = 256
@@ -56,15 +58,17 @@ def a_transfer_changes_its_range_and_nothing_else(subject: Subject, transfer: st
 
 @check("copies.strided")
 def views_are_read_and_written_in_place(subject: Subject) -> Finding:
+    calls = Calls()
     for _ in subject.rounds(4):
         shape = tuple(subject.between(2, 6) for _ in range(3))
         values = subject.random.standard_normal(shape).astype(np.float32)
         place = Operand.output(shape, "float32", scattered(subject, 3, reverse=subject.chance()))
         before = place.image(0)
         flat = subject.device.tensor(before)
+        calls.note(hal.copy, subject.device.empty(shape, "float32"), out=place.view(flat))
         place.view(flat).copy_from(values)
         after = flat.numpy()
         check_guards("the view", place, before, after)
         require((place.view(after) == values).all(), f"a write to {place.spec()} is wrong")
         require((place.view(flat).numpy() == values).all(), f"a read of {place.spec()} is wrong")
-    return core("by a copy entry where there is one, else through the host")
+    return calls.finding("by a copy entry")

@@ -1,4 +1,4 @@
-"""Sizes past a grid's limits, and offsets past 2**31 elements, where 32-bit arithmetic fails.
+"""Sizes past a grid's or a loop's limits, and offsets past 2**31 elements, where 32 bits fail.
 
 Sparse strides reach such offsets while touching a few pages. Only the thorough depth fills them.
 """
@@ -12,7 +12,14 @@ from functools import partial
 
 import numpy as np
 
-from hal_core.contract import Direction, ElementwiseKind, OutOfMemoryError, PoolKind, reference
+from hal_core.contract import (
+    Activation,
+    Direction,
+    ElementwiseKind,
+    OutOfMemoryError,
+    PoolKind,
+    reference,
+)
 from hal_core.contract.sizes import format_size
 from hal_core.testing.conformance.cases import Case
 from hal_core.testing.conformance.catalog import Finding, Status, check, unsupported
@@ -26,6 +33,7 @@ from hal_core.testing.conformance.subject import Subject
 from hal_core.testing.conformance.survey import survey
 
 _LAST = partial(channels_last, 4)
+_LONG = 70001
 
 
 def _conv(direction: Direction, subject: Subject, dtype: str, rows: int) -> Case:
@@ -90,6 +98,79 @@ def more_rows_than_a_grid_axis_holds_are_all_done(subject: Subject) -> Finding:
         yield elementwise_case(ElementwiseKind.COPY, a, None, y)
 
     return survey(subject, cases(), repeat=False)
+
+
+def _long_matmuls(subject: Subject) -> Iterable[Case]:
+    for m, n in ((2, 2), (1, 1)):
+        yield matmul_case(_terms(subject, 1, m, _LONG), _terms(subject, 1, _LONG, n), "float32")
+
+
+def _long_convs(direction: Direction, subject: Subject) -> Iterable[Case]:
+    """Each axis that the direction sums over is long in turn."""
+    pointwise = regular(1, 2, 2, (1, 2), 1)
+    row = replace(pointwise, sizes=(1, _LONG))
+    names, geometries = {
+        Direction.FORWARD: (
+            "xw",
+            [replace(pointwise, channels=_LONG), replace(row, kernel=row.sizes)],
+        ),
+        Direction.BACKWARD_DATA: ("yw", [replace(pointwise, filters=_LONG)]),
+        Direction.BACKWARD_WEIGHTS: ("xy", [replace(pointwise, batch=_LONG), row]),
+    }[direction]
+    for geometry in geometries:
+        values = {name: _terms(subject, *geometry.shapes[name]) for name in names}
+        yield conv_case(geometry, direction, "float32", values, _LAST)
+
+
+def _long_softmaxes(subject: Subject) -> Iterable[Case]:
+    """One row needs all of its sum, and one overflows unless its maximum is found at its end."""
+    rows = np.zeros((2, _LONG, 1))
+    rows[1, :-4] = -200
+    for x in (rows[:1], rows, rows.T):
+        yield softmax_case(x, "float32")
+    yield softmax_case(rows[:1], "float32", log=True)
+
+
+def _long_softmax_gradients(subject: Subject) -> Iterable[Case]:
+    for shape, y in (((2, _LONG, 1), 2.0**-17), ((1, _LONG, 2), 2.0**-17), ((2, _LONG, 1), -12)):
+        yield softmax_case(np.full(shape, y), "float32", dy=_terms(subject, *shape), log=y < 0)
+
+
+def _long_pools(kind: PoolKind, subject: Subject) -> Iterable[Case]:
+    x = _terms(subject, 1, 2, 1, _LONG)
+    x[..., -1] = 3
+    case = pool_case(x, "float32", kind, [Axis(1, 1, 1), Axis(_LONG, _LONG, 1)], _LAST)
+    yield replace(case, answer=(x.max if kind is PoolKind.MAX else x.mean)(-1, keepdims=True))
+
+
+def _long_elementwise(subject: Subject) -> Iterable[Case]:
+    a, y = Operand.of(_terms(subject, _LONG), "float32"), Operand.output((_LONG,), "float32")
+    yield elementwise_case(ElementwiseKind.COPY, a, None, y)
+    yield elementwise_case(ElementwiseKind.ADD, a, a, y)
+    yield elementwise_case(ElementwiseKind.MULTIPLY, a, a, y)
+    yield elementwise_case(ElementwiseKind.ACTIVATE, a, None, y, name=Activation.RELU)
+
+
+def _terms(subject: Subject, *shape: int) -> reference.Array:
+    """Draw ones and twos: float32 sums them exactly in any order, and none can go missing."""
+    return subject.random.integers(1, 3, shape).astype(float)
+
+
+_LONG_CASES: dict[str, Callable[[Subject], Iterable[Case]]] = {
+    "elementwise": _long_elementwise,
+    **{f"conv_{direction}": partial(_long_convs, direction) for direction in Direction},
+    "softmax": _long_softmaxes,
+    "softmax_backward": _long_softmax_gradients,
+    "max_pool": partial(_long_pools, PoolKind.MAX),
+    "avg_pool": partial(_long_pools, PoolKind.AVERAGE),
+    "matmul": _long_matmuls,
+}
+
+
+@check("large.long_loops.{operation}", operation=_LONG_CASES)
+def a_sum_of_more_than_2_to_the_16_terms_is_whole(subject: Subject, operation: str) -> Finding:
+    """Some shader drivers silently end a loop after 65535 turns."""
+    return survey(subject, _LONG_CASES[operation](subject), repeat=False)
 
 
 @check("large.sparse.{operation}", operation=_OPERATIONS)

@@ -14,6 +14,7 @@ from hal_core.contract import (
 from hal_core.testing.conformance.catalog import (
     ConformanceError,
     Finding,
+    Status,
     check,
     core,
     native,
@@ -42,7 +43,7 @@ def the_limits_allow_some_launch(subject: Subject) -> Finding:
 @check("launch.{mode}", mode=("sizing", "cooperative"))
 def a_launch_is_legal_and_covers_its_items(subject: Subject, mode: str) -> Finding:
     """From 0 to 2**40 items: at random, and on each side of powers of two and of the limits."""
-    cooperative, own = mode == "cooperative", False
+    cooperative, own = mode == "cooperative", set()
     with open_rig(subject):
         limits = subject.plugin.launch_limits(subject.context)
         if limits is None:
@@ -56,15 +57,19 @@ def a_launch_is_legal_and_covers_its_items(subject: Subject, mode: str) -> Findi
                 if items:
                     request = LaunchRequest(items=items, cooperative=cooperative)
                     config = subject.plugin.launch_config(subject.context, request)
+                    own.add(config is not None)
                     if config is not None:
-                        own = True
                         _check_config(config, limits, items, cooperative)
                 config = subject.device.launch_config(items, cooperative=cooperative)
                 _check_config(config, limits, items, cooperative)
         except UnsupportedError as error:
             require(cooperative, f"sizing a launch of {items} items was refused: {error}")
             return unsupported(str(error))
-    return native() if own else core("from the limits")
+    if any(own) and not all(own):
+        return Finding(
+            Status.CORE, "some by the plugin, others from the limits", partly_native=True
+        )
+    return native() if any(own) else core("from the limits")
 
 
 @check("launch.kernels")

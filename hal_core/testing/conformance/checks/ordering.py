@@ -8,9 +8,9 @@ import numpy as np
 
 import hal_core as hal
 from hal_core.contract import reference
-from hal_core.testing.conformance.catalog import Finding, check, core, require
+from hal_core.testing.conformance.catalog import Finding, check, require
 from hal_core.testing.conformance.subject import Subject
-from hal_core.testing.conformance.survey import quiet_fallback
+from hal_core.testing.conformance.survey import Calls, quiet_fallback
 
 _SIZE = 1 << 17
 _THREADS = 3
@@ -23,6 +23,8 @@ def a_random_program_on_several_streams_equals_a_serial_run(subject: Subject, ki
     choices = [*streams, device.default_stream]
     mirrors = [np.full(_SIZE, number, np.float32) for number in range(5)]
     tensors = [device.tensor(mirror) for mirror in mirrors]
+    calls = Calls()
+    calls.note(hal.add, tensors[0], 1)
     with hal.options(host_fallback=True), quiet_fallback():
         for step in subject.rounds(120):
             target, source = subject.random.permutation(len(tensors))[:2]
@@ -49,7 +51,7 @@ def a_random_program_on_several_streams_equals_a_serial_run(subject: Subject, ki
         stream.close()
     for tensor, mirror in zip(tensors, mirrors, strict=True):
         require((tensor.numpy() == mirror).all(), "the result differs from that of a serial run")
-    return core()
+    return calls.finding()
 
 
 @check("ordering.threads")
@@ -74,4 +76,7 @@ def threads_share_entries_on_streams_of_their_own(subject: Subject) -> Finding:
         layer = hal.Conv(device.tensor(w), padding=1)
         error = max(threads.map(work, images))
     require(error <= reference.TOLERANCE["float32"], f"a thread's relative error is {error:.2g}")
-    return core()
+    calls, x = Calls(), device.tensor(images[0])
+    calls.note(layer, x)
+    calls.note(hal.softmax, x, 1)
+    return calls.finding()

@@ -40,14 +40,18 @@ def softmax_case(
     return Case(operation="softmax_backward", operands=operands, settings={"axis": 1, "log": log})
 
 
-@check("softmax.{direction}.{dtype}", direction=("forward", "backward"), dtype=FLOAT_TYPES)
-def every_entry_matches_the_reference(subject: Subject, direction: str, dtype: str) -> Finding:
-    """Short, long and few rows, along the last axis and along an inner one."""
+@check("softmax.{part}.{dtype}", part=("forward", "variants", "backward"), dtype=FLOAT_TYPES)
+def every_entry_matches_the_reference(subject: Subject, part: str, dtype: str) -> Finding:
+    """Short, long and few rows, along the last axis and along an inner one.
+
+    The logarithm and strided operands are `variants`, which a backend with a softmax may lack.
+    """
     between, pick = subject.between, subject.pick
+    logs = {"forward": [False], "variants": [True], "backward": [False, True]}[part]
 
     def draw(shape: tuple[int, ...], log: bool, layout: Callable[[], Layout]) -> Case:
         x = subject.random.standard_normal(shape)
-        if direction == "forward":
+        if part != "backward":
             return softmax_case(3 * x + pick([0, -30, 30]), dtype, log=log, layout=layout)
         # Scaled so that the gradient of a long row is not lost among float16's subnormals.
         dy = subject.random.standard_normal(shape) * (1 if log else min(shape[1], 1000))
@@ -63,11 +67,15 @@ def every_entry_matches_the_reference(subject: Subject, direction: str, dtype: s
                 (between(1, 4), between(2, 40), pick([64, 256, 1024])),
                 (between(1, 4), between(2, 300), between(2, 37)),
             ]
-            for shape, log in itertools.product(shapes, (False, True)):
+            for shape, log in itertools.product(shapes, logs):
                 yield draw(shape, log, lambda: DENSE)
-            yield draw(shapes[1], subject.chance(), lambda: shifted(subject, DENSE))
-            yield draw(shapes[4], subject.chance(), lambda: shifted(subject, DENSE))
-            yield draw(shapes[5], subject.chance(), lambda: scattered(subject, 3, reverse=True))
+            yield draw(shapes[1], pick(logs), lambda: shifted(subject, DENSE))
+            yield draw(shapes[4], pick(logs), lambda: shifted(subject, DENSE))
+            if part != "forward":
+                yield draw(shapes[5], subject.chance(), lambda: scattered(subject, 3, reverse=True))
+            if part == "variants":
+                yield draw(shapes[0], False, lambda: scattered(subject, 3))
+                yield draw(shapes[0], False, lambda: DENSE)
 
     return survey(subject, cases())
 
