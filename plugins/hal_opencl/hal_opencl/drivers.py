@@ -38,6 +38,12 @@ class Driver:
     problem: str | None = None
 
 
+def turn_off_homeless_cache() -> None:
+    """Keep PyOpenCL from failing for want of a folder to cache in. Call it before the import."""
+    if not os.path.isabs(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~")):
+        os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
+
+
 def extension_module() -> Path:
     """Return the path of PyOpenCL's compiled module, without importing it."""
     package = importlib.util.find_spec("pyopencl")

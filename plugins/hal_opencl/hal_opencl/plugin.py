@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from hal_core import contract
 from hal_core.contract import hookimpl
-from hal_opencl import devices
+from hal_opencl import devices, drivers
 
 if TYPE_CHECKING:
     from hal_opencl.context import OpenCLContext
@@ -40,6 +40,7 @@ def hal_device_usage(info: contract.DeviceInfo) -> contract.DeviceUsage | None:
 
 @hookimpl
 def hal_open_device(info: contract.DeviceInfo) -> contract.DeviceContext:
+    drivers.turn_off_homeless_cache()
     from hal_opencl.context import OpenCLContext
 
     return OpenCLContext(info)

@@ -115,3 +115,14 @@ def test_exit_waits_for_pocls_compiler_but_not_for_a_running_kernel(opencl, pyth
     """
     python(code, POCL_CACHE_DIR=str(tmp_path), POCL_KERNEL_CACHE="1")
     assert list(tmp_path.rglob("f.so"))
+
+
+def test_kernels_build_for_a_user_without_a_home(opencl, python):
+    program = """
+        import os, pwd
+        for name in ("HOME", "XDG_CACHE_HOME", "PYOPENCL_NO_CACHE"):
+            os.environ.pop(name, None)
+        pwd.getpwuid = {}.__getitem__
+        print(hal.add(hal.device("opencl").tensor([1, 2], "float32"), 1).numpy().tolist())
+    """
+    assert python(program) == "[2.0, 3.0]"
