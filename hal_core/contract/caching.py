@@ -6,11 +6,11 @@ import contextlib
 import os
 import re
 import sys
-import threading
 import warnings
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from hal_core.contract._recovery import new_lock
 from hal_core.contract.errors import HalWarning
 
 # The standard mark by which backup tools skip a folder, with a line that makes it ours.
@@ -144,9 +144,9 @@ class BoundedCache(dict[_Key, _Value]):
 
 def _renew_lock() -> None:
     global _cache_lock
-    _cache_lock = threading.RLock()
+    _cache_lock = new_lock()
 
 
-_cache_lock = threading.RLock()
+_cache_lock = new_lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_lock)

@@ -126,8 +126,8 @@ def hal_entries(context: DeviceContext, problem: Problem) -> Sequence[Entry] | N
 
     Called when a plan is made, with any plugin's context and a problem of any type: return nothing
     for those that you do not know. Where nobody offers one, the core asks again about easier forms
-    of the problem. A strided `copy` is worth the most: the core changes layouts, pads and flips
-    with it.
+    of the problem, and then about parts of it. A strided `copy` is worth the most: the core changes
+    layouts, pads and flips with it. To tell the user why you offer nothing, raise UnsupportedError.
     """
 
 

@@ -69,6 +69,11 @@ class Problem:
         return ()
 
     @property
+    def divisible(self) -> Sequence[Mapping[str, int]]:
+        """The ways to cut it if it is too large for every entry: each names its operands' axes."""
+        return [dict.fromkeys(self.batched, 0)] if self.batched else []
+
+    @property
     def packs_once(self) -> bool:
         """Its constant is packed once for many runs, so the cost of packing does not count."""
         return False

@@ -106,6 +106,8 @@ class Plugin:
         else:
             try:
                 self._devices, self.failure = self._enumerate(), None
+            except MemoryError:
+                raise
             except Exception as error:
                 self._devices, self.failure = (), error
         self._visibility = visibility
@@ -206,7 +208,7 @@ class Plugin:
     def _call(self, hook: str, **arguments: object) -> Any:
         try:
             return getattr(self._hooks, hook)(**arguments)
-        except HalError:
+        except (HalError, MemoryError):  # A shortage may pass, so no plugin is blamed for it.
             raise
         except Exception as error:
             raise PluginError(

@@ -14,8 +14,12 @@ class Preferences:
     def __init__(self) -> None:
         self.selected: DeviceInfo | None = None
         """What `select_device` chose."""
-        self.leased: list[DeviceInfo] = []
+        self.leases: dict[object, list[DeviceInfo]] = {}
+
+    @property
+    def leased(self) -> list[DeviceInfo]:
         """The devices that this process has leased, oldest first."""
+        return [info for infos in self.leases.copy().values() for info in infos]
 
 
 _preferences: weakref.WeakKeyDictionary[Registry, Preferences] = weakref.WeakKeyDictionary()

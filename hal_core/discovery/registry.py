@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
@@ -16,7 +15,9 @@ from hal_core.contract import (
     HalError,
     HalWarning,
     PluginError,
+    UnsupportedError,
 )
+from hal_core.contract._recovery import new_lock
 from hal_core.contract.plugin import ENTRY_POINT_GROUP
 from hal_core.discovery.loading import check_plugin, package_of
 from hal_core.discovery.plugin import Backend, Plugin
@@ -88,15 +89,23 @@ class Registry:
                 return plugin.devices()
         return ()
 
-    def entries(self, context: DeviceContext, problem: Problem) -> list[Entry]:
-        """Gather every plugin's entries, best first. One that raises is skipped with a warning."""
+    def entries(
+        self, context: DeviceContext, problem: Problem, declined: dict[str, str] | None = None
+    ) -> list[Entry]:
+        """Gather every plugin's entries, best first, and the reasons of those that decline.
+
+        A plugin that fails is skipped with a warning.
+        """
         owner = context.info.backend
         found: list[Entry] = []
         for plugin in sorted(self.plugins, key=lambda plugin: (plugin.name != owner, plugin.name)):
             try:
                 found += plugin.entries(context, problem)
-            except DeviceLostError:
+            except (DeviceLostError, MemoryError):
                 raise
+            except UnsupportedError as error:
+                if declined is not None:
+                    declined.setdefault(plugin.name, str(error))
             except HalError as error:
                 message = f"The entries of plugin {plugin.name} are skipped: {error}"
                 warnings.warn(message, HalWarning, stacklevel=2)
@@ -140,7 +149,7 @@ class Registry:
 
 
 _current: Registry | None = None
-_lock = threading.RLock()
+_lock = new_lock()
 
 
 def registry() -> Registry:
@@ -181,7 +190,7 @@ def backends() -> list[Backend]:
 
 def _renew_lock() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = new_lock()
 
 
 if hasattr(os, "register_at_fork"):

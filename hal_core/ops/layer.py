@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hal_core.contract import Call
+from hal_core.contract._recovery import recovering
 from hal_core.contract.operations._epilogue import as_activation, check_bias
 from hal_core.contract.operations._windows import Axes, Padding, Sizes
 from hal_core.contract.operations.conv import CONV, Shapes
@@ -54,6 +55,7 @@ class Conv:
         [[[2.0, 0.0]]]
     """
 
+    @recovering
     def __init__(
         self,
         w: Operand,

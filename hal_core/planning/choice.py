@@ -94,7 +94,8 @@ def _refusal(name: str, search: Search) -> UnsupportedError:
     shapes = ", ".join(f"{spec.dtype.name}{list(spec.shape)}" for spec in operands if spec)
     relevant = [c for c in search.seen if forced is None or c.entry.name.startswith(forced)]
     reasons = dict.fromkeys(f" {c.entry.name}: {c.excluded}." for c in relevant if c.excluded)
-    why = "".join(list(reasons)[:_REASONS_SHOWN])
+    declined = [f" {plugin}: {why.rstrip('.')}." for plugin, why in search.declined.items()]
+    why = "".join([*declined, *reasons][:_REASONS_SHOWN])
     if forced is not None:
         names = dict.fromkeys(candidate.entry.name.partition("+")[0] for candidate in search.seen)
         return UnsupportedError(

@@ -40,7 +40,7 @@ def compose(form: Form, entry: Entry | None, pick: Pick) -> Entry:
         whole = replace(whole, name=f"{whole.name}{'+' if entry else ':'}{form.name}")
     if form.steps is None and tuple(form.staged or form.given) == tuple(form.given):
         return whole
-    composition = _Composition(whole, form.problem, pick)
+    composition = Composition(whole, form.problem, pick)
     places = [Place(number, spec) if spec else None for number, spec in enumerate(form.given)]
     if form.steps is None:
         composition.solve(places, form.staged)
@@ -49,7 +49,7 @@ def compose(form: Form, entry: Entry | None, pick: Pick) -> Entry:
     return composition.finish()
 
 
-class _Composition:
+class Composition:
     """The contract's Steps. Parts that only prepare the constant become the result's packing."""
 
     def __init__(self, main: Entry, problem: Problem | None, pick: Pick) -> None:
@@ -99,6 +99,12 @@ class _Composition:
         self._add_main(inner)
         for copy, place in copies_back:
             self.call("copy", copy, out=place)
+
+    def solve_alone(self, places: Sequence[Place | None], other: Problem | None) -> None:
+        """Add the form's own problem or another, with no packing that is kept or shared."""
+        form = other and Form(other, other.operands, other.operands)
+        entry = packing_each_time(self._pick(form)) if form else self._main_packing_each_time
+        self._add(entry, places)
 
     def finish(self) -> Entry:
         """Return the whole as one entry, with the rank of its main part."""

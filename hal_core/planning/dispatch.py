@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Sequence
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from hal_core.contract import MAX_ALIGNMENT, ArgumentError, Call, Operation, UnsupportedError
+from hal_core.contract._recovery import entrance, recover
 from hal_core.planning import choice
-from hal_core.planning.options import SETTING, options
+from hal_core.planning.options import SETTING, Setting, current_options
 from hal_core.planning.plans import PlanCache, Prepared
 from hal_core.runtime.engine.queue import WorkspaceError
 from hal_core.runtime.interop.importing import as_view
@@ -47,6 +50,7 @@ class Operator:
         self._parameters = parameters
         self._packs_once = packs_once
 
+    @entrance
     def run(
         self,
         inputs: tuple[Any, ...],
@@ -57,42 +61,41 @@ class Operator:
     ) -> Any:
         """Run a call, planning it first if it is new, and return its output or outputs."""
         try:
-            key: Any = [SETTING.get(), None if out is None else out._view.layout, parameters]
-            for tensor in inputs:
-                key.append(None if tensor is None else tensor._view.layout)
-            for parameter in parameters:
-                key.append(type(parameter))  # 1, 1.0 and True are equal, but not equally valid.
-            prepared = self.plans.get(key := tuple(key))
-        except (AttributeError, TypeError):
-            prepared = key = None
-        if prepared is None:
-            if not imported:
-                return self._import_and_run(inputs, parameters, out, stream)
-            prepared = self._prepare(key, inputs, parameters, out, stream)
-        operands, state = inputs, None
-        if stream is not None:
-            if stream is PLAN_ONLY:
-                return prepared
-            state = stream_state(stream)
-        if prepared.constants:
-            if prepared.packing is not None and prepared.packing.failure is not None:
-                del self.plans[key]  # One failed packing must not break a layer for good.
-                return self.run(inputs, parameters, out, stream)
-            operands = inputs[:1] + prepared.constants + inputs[1:]
-        try:
-            if prepared.only_output is not None:
-                return compute(prepared.step, prepared.only_output, operands, out, state, self)
-            return self._compute_otherwise(prepared, operands, out, state)
-        except WorkspaceError as shortage:
-            # One that needs less takes its place.
             try:
-                with options(workspace_limit=prepared.plan.workspace_bytes // 2):
-                    smaller = self._prepare(key, inputs, parameters, out, stream)
-            except UnsupportedError:
-                raise shortage from None
-            if not key or smaller.plan.workspace_bytes >= prepared.plan.workspace_bytes:
-                raise
-        return self.run(inputs, parameters, out, stream)
+                key: Any = [SETTING.get(), None if out is None else out._view.layout, parameters]
+                for tensor in inputs:
+                    key.append(None if tensor is None else tensor._view.layout)
+                for parameter in parameters:
+                    # 1, 1.0 and True are equal, but not equally valid.
+                    key.append(kind if (kind := type(parameter)) is not tuple else repr(parameter))
+                prepared = self.plans.get(key := tuple(key))
+            except (AttributeError, TypeError):
+                prepared = key = None
+            if prepared is None:
+                if not imported:
+                    return self._import_and_run(inputs, parameters, out, stream)
+                prepared = self._prepare(key, inputs, parameters, out, stream)
+            operands, state = inputs, None
+            if stream is not None:
+                if stream is PLAN_ONLY:
+                    return prepared
+                state = stream_state(stream)
+            if prepared.constants:
+                if prepared.packing is not None and prepared.packing.failure is not None:
+                    self.plans.pop(key, None)  # One failed packing must not break a layer for good.
+                    return self.run(inputs, parameters, out, stream)
+                operands = inputs[:1] + prepared.constants + inputs[1:]
+            try:
+                if prepared.only_output is not None:
+                    return compute(prepared.step, prepared.only_output, operands, out, state, self)
+                return self._compute_otherwise(prepared, operands, out, state)
+            except WorkspaceError:
+                if not self._shrink(prepared, key, inputs, parameters, out, stream):
+                    raise
+            return self.run(inputs, parameters, out, stream)
+        except BaseException as error:
+            recover(error)
+            raise
 
     def check_outs(self, inputs: Sequence[Tensor | None], outs: Sequence[Tensor]) -> None:
         """Raise unless the outputs may be written while the inputs are read."""
@@ -157,6 +160,16 @@ class Operator:
         ]
         prepared = choice.prepare(operation.name, form, outputs, SETTING.get().options)
         return self.plans.put(key, prepared) if key else prepared
+
+    def _shrink(self, prepared: Prepared, key: Any, *call: Any) -> bool:
+        """Put a plan that needs less workspace in a plan's place, if there is one."""
+        context, nbytes = contextvars.copy_context(), prepared.plan.workspace_bytes
+        context.run(SETTING.set, Setting(replace(current_options(), workspace_limit=nbytes // 2)))
+        try:
+            smaller = context.run(self._prepare, key, *call)
+        except UnsupportedError:
+            return False
+        return bool(key) and smaller.plan.workspace_bytes < nbytes
 
     def _compute_otherwise(
         self, prepared: Prepared, inputs: tuple[Any, ...], out: Any, state: Any

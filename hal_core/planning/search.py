@@ -30,6 +30,8 @@ class EntryCandidate:
 
     entry: Entry
     excluded: str | None = None
+    failed: bool = False
+    """It is excluded for a fault, which smaller parts would only repeat."""
     seconds: float | None = None
     run: Run | None = None
     pack: Run | None = None
@@ -60,6 +62,8 @@ class Search:
         self.seen: list[EntryCandidate] = []
         self.excluded: dict[str, str] = {}
         """Names that are not to be used, with the reasons. Set it before the search begins."""
+        self.declined: dict[str, str] = {}
+        """The first reason that each plugin has given for offering nothing."""
         self.met_workspace_limit = False
         self._on_host = on_host
         self._depth = depth
@@ -114,7 +118,8 @@ class Search:
         search = self._parts[key]
         chosen = search.best(None if build else lambda candidate: candidate.excluded is None)
         if chosen is None:
-            why = "".join(f" ({candidate.excluded})" for candidate in search.seen[:1])
+            reasons = [*(one.excluded for one in search.seen), *search.declined.values()]
+            why = f" ({reasons[0]})" if reasons else ""
             label = form.problem.label if form.problem else form.name
             raise UnsupportedError(f"no entry can do its {label} step{why}")
         run = chosen.run
@@ -141,6 +146,14 @@ class Search:
             yield (for_cache, *chain) if for_cache and copies else chain
         for split in batching.splits_to_fit(problem):
             yield from ((split, *chain) for chain in chains)
+        if not self._has_candidate():
+            for splits in batching.splits_for_size(problem):
+                yield from ((*splits, *chain) for chain in chains)
+                if self._has_candidate():
+                    return
+
+    def _has_candidate(self) -> bool:
+        return any(candidate.excluded is None or candidate.failed for candidate in self.seen)
 
     def _candidates(self, chain: Chain) -> list[EntryCandidate]:
         forms, inner = [self.form], self.problem
@@ -155,7 +168,9 @@ class Search:
         if inner in self._asked:
             return []  # A cheaper chain led to the same problem.
         self._asked.add(inner)
-        offers = [host_entry(inner)] if self._on_host else offered(self.device, inner)
+        offers = (
+            [host_entry(inner)] if self._on_host else offered(self.device, inner, self.declined)
+        )
         taken = {one.entry.name for one in self.seen if _cost(chain) and not one.excluded}
         # A last resort that already takes the problem gains nothing from copies around it.
         offers = [entry for entry in offers if entry.rank >= 0 or entry.name not in taken]
@@ -216,6 +231,7 @@ def _excluding(candidate: EntryCandidate, doing: str) -> Iterator[None]:
     except UnsupportedError as error:
         candidate.excluded = str(error)
     except Exception as error:
+        candidate.failed = True
         candidate.excluded = f"{doing} it failed: {type(error).__name__}: {error}"
         message = f"{candidate.entry.name} is skipped: {candidate.excluded}"
         warnings.warn(message, contract.HalWarning, stacklevel=2)

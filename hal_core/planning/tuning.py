@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import math
 import statistics
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from hal_core.runtime.engine.device_state import DeviceState
 from hal_core.runtime.engine.pool import Block
 from hal_core.runtime.engine.queue import Step
 from hal_core.runtime.stream import Stream
-from hal_core.runtime.streams.recording import capturing
+from hal_core.runtime.streams.recording import CAPTURE, Recording
 from hal_core.runtime.streams.state import new_stream
 from hal_core.runtime.tensors.layout import dense_layout
 from hal_core.runtime.tensors.view import View
@@ -42,11 +43,18 @@ def fastest(search: Search) -> EntryCandidate | None:
 
     Wrong ones are excluded on the way. Results are checked from the fastest on, until one passes.
     """
+    # In a context of its own, where it may capture and wait whatever the caller is doing.
+    context = contextvars.copy_context()
+    context.run(CAPTURE.set, None)
+    return context.run(_fastest, search)
+
+
+def _fastest(search: Search) -> EntryCandidate | None:
     problem, candidates = search.problem, search.worth_timing()
     if problem is None or len(candidates) < 2:
         return None
     try:
-        with capturing(None), contextlib.closing(_Trial(search.device, problem)) as trial:
+        with contextlib.closing(_Trial(search.device, problem)) as trial:
             best = math.inf
             for candidate in candidates:
                 with _excluded_on_failure(candidate):
@@ -228,6 +236,8 @@ class _Trial:
         with stream.capture() as graph:
             for _ in range(repeats):
                 self._state.submit(step, buffers, (), ())
+            # On record, so that an interrupt cannot hand the memory on while this work uses it.
+            cast(Recording, CAPTURE.get()).accesses.writes.update(dict.fromkeys(self._blocks))
         if rounds > 1:
             graph.replay()
         times = []
@@ -247,7 +257,7 @@ class _Trial:
         return statistics.median(times) / repeats
 
     def _run(self, work: contract.Run) -> None:
-        self._state.run_now(Step("tuning", "core:tuning", work), (), (), ())
+        self._state.run_now(Step("tuning", "core:tuning", work), (), (), self._blocks)
         self._stream.synchronize()
 
     def _allocate(self, nbytes: int) -> View:

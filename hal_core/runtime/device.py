@@ -9,6 +9,8 @@ from typing import Any
 from hal_core.contract import DeviceInfo, DeviceUsage, LaunchConfig, LaunchLimits, PriorityRange
 from hal_core.contract._arguments import as_flag, as_shape
 from hal_core.contract._arrays import as_dtype
+from hal_core.contract._recovery import recovering
+from hal_core.contract.sizes import parse_size
 from hal_core.discovery import lookup
 from hal_core.discovery.plugin import Plugin
 from hal_core.discovery.registry import registry
@@ -24,7 +26,7 @@ from hal_core.runtime.stream import Stream, stream_state
 from hal_core.runtime.streams.recording import forbid_during_capture
 from hal_core.runtime.streams.settings import resolve_kind, resolve_priority
 from hal_core.runtime.streams.state import STREAMS, StreamState, new_stream, stream_for
-from hal_core.runtime.streams.waiting import deadline_after, wait_for_queues
+from hal_core.runtime.streams.waiting import deadline_after, wait_for_device
 from hal_core.runtime.tensors.foreign import wrap_pointer
 from hal_core.runtime.tensors.layout import dense_layout
 from hal_core.runtime.tensors.tensor import Tensor
@@ -43,6 +45,8 @@ class MemoryStats:
         peak_reserved: The most that `reserved` has been.
         workspace: The streams' share of `in_use`.
         pinned: Pinned host memory, in use or cached.
+        queued: What queued work keeps alive, which `Device.queue_limit` bounds: dropped tensors,
+            and other libraries' and devices' memory.
     """
 
     in_use: int
@@ -52,8 +56,10 @@ class MemoryStats:
     peak_reserved: int
     workspace: int
     pinned: int
+    queued: int = 0
 
 
+@recovering
 class Device:
     """One device, from `hal.device`, `hal.devices` or a lease.
 
@@ -162,7 +168,7 @@ class Device:
         """
         deadline, state = deadline_after(timeout), device_state(self)
         forbid_during_capture("Waiting for a device")
-        wait_for_queues(state, state.all_queues(), deadline)
+        wait_for_device(state, deadline)
         if deadline is None:
             lift_quarantine(state, [state.pool, state.pinned_pool])
         state.close_dropped_queues()
@@ -187,7 +193,7 @@ class Device:
             Tensor(shape=(2,), dtype=float16, device=cpu:0)
         """
         state = self._stream(stream)
-        forbid_during_capture("A copy from the host", state.recording)
+        forbid_during_capture("A copy from the host")
         return Tensor(assigning.from_array(as_array(array, "tensor: the array"), dtype, state))
 
     def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> Tensor:
@@ -281,8 +287,10 @@ class Device:
         """
         state = device_state(self)
         pool = state.pool
+        for queue in state.all_queues():
+            queue.poll()
         with ORDER_LOCK:
-            pool.collect()
+            pool.recount()
             workspaces = [queue.workspace for queue in state.queues]
             return MemoryStats(
                 in_use=pool.in_use,
@@ -292,7 +300,20 @@ class Device:
                 peak_reserved=pool.peak_reserved,
                 workspace=sum(workspace.block.size for workspace in workspaces if workspace),
                 pinned=state.pinned_pool.reserved,
+                queued=sum(state.backlog.held().values()),
             )
+
+    @property
+    def queue_limit(self) -> int:
+        """The bytes that queued work may keep alive before a call that needs more memory waits.
+
+        It is 1 GiB until you set it, to bytes or to a text such as "256MiB".
+        """
+        return device_state(self).backlog.limit
+
+    @queue_limit.setter
+    def queue_limit(self, size: int | str) -> None:
+        device_state(self).backlog.set_limit(parse_size(size, "queue_limit"))
 
     def empty_cache(self) -> None:
         """Give idle cached memory, and idle workspaces, back to the driver."""

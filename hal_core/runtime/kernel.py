@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hal_core.contract import ArgumentError, BoundedCache, LaunchConfig, NativeKernel
+from hal_core.contract._recovery import recovering
 from hal_core.runtime.engine.device_state import DeviceState
 from hal_core.runtime.engine.launching import Launcher, illegality
 from hal_core.runtime.engine.queue import Step
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _NUMBERS = (int, float, np.generic)
 
 
+@recovering
 class Kernel:
     """A loaded kernel, from `Device.kernel`. A call launches it.
 

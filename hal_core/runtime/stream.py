@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from hal_core.contract import ArgumentError, CaptureError, WaitTimeoutError
+from hal_core.contract._recovery import Scope, recovering
 from hal_core.runtime.engine.device_state import DeviceState
 from hal_core.runtime.engine.ordering import Submission
 from hal_core.runtime.engine.profiling import ProfileRecord, Stamp
-from hal_core.runtime.streams.recording import Recording, capturing, forbid_during_capture
+from hal_core.runtime.streams.recording import CAPTURE, Recording, forbid_during_capture
 from hal_core.runtime.streams.settings import StreamKind
 from hal_core.runtime.streams.state import STREAMS, StreamState, Submitted, stream_for
 from hal_core.runtime.streams.waiting import deadline_after, wait_for_queues, wait_for_results
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from hal_core.runtime.device import Device
 
 
+@recovering
 class Stream:
     """A queue of work on one device, made by `Device.stream`.
 
@@ -78,7 +80,7 @@ class Stream:
             CaptureError: A graph is being captured.
         """
         deadline = deadline_after(timeout)
-        forbid_during_capture("Waiting for a stream", self._state.recording)
+        forbid_during_capture("Waiting for a stream")
         group, queue = self._state.group, self._state.queue
         if group.shared and not queue.synchronous and timeout != 0:
             queue.mark()  # Covers what other libraries queued.
@@ -112,7 +114,7 @@ class Stream:
         """
         state = self._state
         if state.recording is not None:
-            forbid_during_capture("Recording an event", state.recording)
+            forbid_during_capture("Recording an event")
         first, *rest = state.group.queues
         others = [queue.mark() for queue in rest]
         if not timing:
@@ -133,7 +135,7 @@ class Stream:
         if not isinstance(event, Event):
             raise ArgumentError(f"wait: {event!r} is no event. Get one from `stream.record()`.")
         if self._state.recording is not None:
-            forbid_during_capture("Waiting for an event", self._state.recording)
+            forbid_during_capture("Waiting for an event")
         self._state.barrier = self._state.queue.mark(event._submissions)
 
     def close(self) -> None:
@@ -148,7 +150,7 @@ class Stream:
             return
         if state is STREAMS[state.device].made_default:
             raise ArgumentError(f"The default stream of {state.device} cannot be closed.")
-        forbid_during_capture("Closing a stream", state.recording)
+        forbid_during_capture("Closing a stream")
         try:
             if state.device.fault is None:
                 self._digest_profile()
@@ -183,9 +185,10 @@ class Stream:
                     queue.profiler.unread.clear()
         records.clear()
 
-    @contextlib.contextmanager
-    def capture(self) -> Iterator[Graph]:
+    def capture(self) -> contextlib.AbstractContextManager[Graph]:
         """Make this stream current in a `with` block, and record its work instead of running it.
+
+        Only this thread's or task's work is recorded. Others may use the stream meanwhile.
 
         Returns:
             A context manager that gives the graph, which can be replayed once the block has ended.
@@ -203,21 +206,7 @@ class Stream:
             >>> y.numpy().tolist()
             [4.0, 5.0]
         """
-        state = self._state
-        forbid_during_capture("Another capture", state.recording)
-        recording = Recording(state.queue)
-        state.record_into(recording)
-        graph = Graph(state, recording)
-        try:
-            with self, capturing(recording):
-                yield graph
-            recording.finish()
-        except BaseException:
-            graph.close()
-            raise
-        finally:
-            recording.is_open = False
-            state.record_into(None)
+        return _Capture(self)
 
     def __enter__(self) -> Self:
         self._state.queue.device.check()
@@ -253,6 +242,7 @@ class Stream:
                     queue.profiler.digest()
 
 
+@recovering
 class Event:
     """A point in a stream's work, from `Stream.record`, `Tensor.copy_from`, a kernel or a replay.
 
@@ -364,6 +354,7 @@ class Event:
             return now_ns - stamp.elapsed(now) * 1e9
 
 
+@recovering
 class Graph:
     """Work recorded by `with stream.capture()`. Each replay uses the same tensors' memory.
 
@@ -393,12 +384,12 @@ class Graph:
         if recording.is_open:
             raise CaptureError("A graph cannot be replayed before its `with` block has ended.")
         state = self._stream if stream is None else stream_for(device, stream_state(stream))
-        reads, writes = tuple(recording.reads), tuple(recording.writes)
-        if state.recording is None:
-            return Event(device, [state.run_now(recording.replay, (), reads, writes)])
-        state.recording.add(recording.calls, reads, writes)
-        state.recording.held.append(recording)
-        return Event(device, None)
+        if outer := state.recording:
+            outer.include(recording)
+            return Event(device, None)
+        step, accesses = recording.replay, recording.accesses
+        reads, writes = accesses.reads_after(step.label), tuple(accesses.writes)
+        return Event(device, [state.run_now(step, (), reads, writes)])
 
     def close(self) -> None:
         """Give up its memory. Queued replays finish, and tensors that are still held stay valid."""
@@ -409,6 +400,45 @@ class Graph:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+class _Capture(Scope):
+    """The `with` block of `Stream.capture`."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._entered = STREAMS[stream._state.device].entered
+        self._open: tuple[Graph, Recording, Any] | None = None
+        self._finished = False
+
+    def __enter__(self) -> Graph:
+        forbid_during_capture("Another capture")
+        state = self._stream._state
+        recording = Recording(state, state.queue)
+        graph = Graph(state, recording)
+        self._finished, self._open = False, (graph, recording, self._entered.get())
+        self._stream.__enter__()
+        CAPTURE.set(recording)
+        return graph
+
+    @recovering
+    def _exit(self, *exception: Any) -> None:
+        try:
+            if self._open and exception[0] is None:
+                self._open[1].finish()
+                self._finished = True
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        if self._open:
+            graph, recording, outer_stream = self._open
+            if not self._finished:
+                graph.close()
+            recording.is_open = False
+            CAPTURE.set(None)
+            self._entered.set(outer_stream)
+            self._open = None
 
 
 def stream_state(stream: object) -> StreamState | None:

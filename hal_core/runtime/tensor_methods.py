@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hal_core.contract._recovery import recovering
 from hal_core.runtime.copies import assigning, with_host
 from hal_core.runtime.device import Device as Device, device, device_state, facade as facade
 from hal_core.runtime.interop import exporting as exporting, importing
@@ -18,6 +19,7 @@ from hal_core.runtime.tensors.tensor import Tensor
 from hal_core.runtime.tensors.view import View
 
 
+@recovering
 def from_dlpack(obj: Any, *, stream: Stream | None = None) -> Tensor:
     """Use another library's array as a tensor, with no copy.
 
@@ -51,21 +53,25 @@ def from_dlpack(obj: Any, *, stream: Stream | None = None) -> Tensor:
     return Tensor(view)
 
 
+@recovering
 def numpy(view: View, copy: bool) -> NDArray[Any]:
     """Implement `Tensor.numpy`."""
     return with_host.download(view) if copy else exporting.share_with_numpy(view)
 
 
+@recovering
 def move(view: View, spec: Any, stream: Stream | None) -> View:
     """Implement `Tensor.to`."""
     return assigning.move(view, device_state(device(spec)), stream_state(stream))
 
 
+@recovering
 def contiguous(view: View) -> View:
     """Return a contiguous copy."""
     return assigning.duplicate(view, stream_for(view.layout.device))
 
 
+@recovering
 def copy_from(destination: View, source: Any, stream: Stream | None) -> Event:
     """Implement `Tensor.copy_from`."""
     check_writable(destination, "copy_from: the destination")

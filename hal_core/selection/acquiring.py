@@ -42,6 +42,11 @@ class Grant:
     hold_path: str | None = None
     """The record that children adopt: this grant's own, or the one that it was adopted from."""
 
+    @property
+    def files(self) -> list[LockFile]:
+        """The locks, and the record."""
+        return [*self.locks, self.record] if self.record else self.locks
+
     def give_up(self) -> None:
         """Free the devices, whoever else has the files open."""
         for lock in self.locks:
@@ -51,9 +56,8 @@ class Grant:
 
     def leave(self) -> None:
         """Close the files, so that the lease ends with the last child that has them open."""
-        for file in (*self.locks, self.record):
-            if file is not None:
-                file.close(unlock=False)
+        for file in self.files:
+            file.close(unlock=False)
 
 
 def acquire(

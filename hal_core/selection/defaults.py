@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import threading
 import warnings
 import weakref
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from hal_core.contract import DeviceBusyError, DeviceInfo, DeviceNotFoundError, HalWarning
+from hal_core.contract._recovery import new_lock, recovering
 from hal_core.discovery.lookup import find_device
 from hal_core.discovery.preferences import preferences
 from hal_core.discovery.registry import Registry, registry
@@ -43,6 +43,7 @@ def best_device() -> Device:
     return as_device(keep_best(Request()))
 
 
+@recovering
 def select_device(spec: object) -> Device:
     """Make a device what "auto" means, and give up `best_device`'s lease if that is another.
 
@@ -70,6 +71,7 @@ def select_device(spec: object) -> Device:
     return device
 
 
+@recovering
 def keep_best(request: Request) -> DeviceInfo:
     """Return a device that is kept for life and not excluded, leasing the best if need be."""
     with _lock:
@@ -82,7 +84,7 @@ def keep_best(request: Request) -> DeviceInfo:
         except (DeviceBusyError, DeviceNotFoundError) as error:
             fallback = fall_back(request, error)
             try:
-                warn_of_fallback(error)
+                warn_of_fallback(error, stacklevel=5)
             except HalWarning:  # the caller has made warnings errors
                 fallback.release()
                 raise
@@ -90,6 +92,7 @@ def keep_best(request: Request) -> DeviceInfo:
         return kept.chosen[-1].infos[0]
 
 
+@recovering
 def keep(info: DeviceInfo) -> None:
     """Lease this very accelerator for life, unless the process already has it."""
     with _lock:
@@ -97,9 +100,9 @@ def keep(info: DeviceInfo) -> None:
             _kept_now().named.append(take(Request(only=info)))
 
 
-def warn_of_fallback(error: Exception) -> None:
+def warn_of_fallback(error: Exception, stacklevel: int = 4) -> None:
     """Tell the caller of a public function why it gets the CPU."""
-    warnings.warn(f"Using the CPU. {error}", HalWarning, stacklevel=4)
+    warnings.warn(f"Using the CPU. {error}", HalWarning, stacklevel=stacklevel)
 
 
 def as_device(info: DeviceInfo) -> Device:
@@ -115,11 +118,11 @@ def _kept_now() -> _Kept:
 
 def _renew_lock() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = new_lock()
 
 
 # A forked child keeps these, so that it goes on using its parent's device.
 _kept: weakref.WeakKeyDictionary[Registry, _Kept] = weakref.WeakKeyDictionary()
-_lock = threading.RLock()
+_lock = new_lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_lock)

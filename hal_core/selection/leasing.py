@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from hal_core.contract import ArgumentError, DeviceBusyError, DeviceInfo, DeviceNotFoundError
+from hal_core.contract._recovery import Scope, entrance, mender, recover, recovering
 from hal_core.discovery.preferences import preferences
 from hal_core.discovery.registry import DLPACK_CPU, Registry, registry
 from hal_core.selection import acquiring, children, records
 from hal_core.selection.acquiring import Grant
-from hal_core.selection.lockfiles import device_key
+from hal_core.selection.lockfiles import device_key, opened_by_caller
 from hal_core.selection.request import Request, candidates, check_request
 
 if TYPE_CHECKING:
@@ -23,7 +24,8 @@ if TYPE_CHECKING:
     from hal_core.runtime.device import Device
 
 
-class Lease:
+@recovering
+class Lease(Scope):
     """Devices that are this process's until `release`, the end of a `with` block, or its death.
 
     Dropping the object does not release it, so `hal.lease().device` is safe.
@@ -32,13 +34,13 @@ class Lease:
     def __init__(self, grant: Grant) -> None:
         self._grant = grant
         self._registry = registry()
-        self._leased = preferences().leased
+        self._leases = preferences().leases
         self._thread = threading.current_thread()
         self._children: list[subprocess.Popen[Any]] = []
-        self._unreleased = threading.Lock()
-        _active.append(self)
+        self._released = False
+        _active[self] = None
         # The CPU counts too: after a fallback, "auto" must not mean the card that was busy.
-        self._leased.extend(grant.infos)
+        self._leases[self] = grant.infos
 
     @property
     def infos(self) -> list[DeviceInfo]:
@@ -60,7 +62,7 @@ class Lease:
     @property
     def released(self) -> bool:
         """Whether `release` has been called."""
-        return self._unreleased.locked()
+        return self._released
 
     @property
     def env(self) -> dict[str, str]:
@@ -91,8 +93,8 @@ class Lease:
         options["env"] = self._environment(os.environ if given is None else given)
         with contextlib.ExitStack() as stack:
             shared = []
-            for file in (*self._grant.locks, self._grant.record):
-                if file is not None and file.fd >= 0:
+            for file in self._grant.files:
+                if file.fd >= 0:
                     shared.append(file.duplicate())
                     stack.callback(os.close, shared[-1])
             if shared:
@@ -108,21 +110,21 @@ class Lease:
 
         Any thread may call this, any number of times. In a forked child it unlocks nothing.
         """
-        if not self._unreleased.acquire(blocking=False):
+        if self not in _active:
             return
-        _active.remove(self)
-        for info in self._grant.infos:
-            self._leased.remove(info)
+        self._released = True
+        self._leases.pop(self, None)
         if any(child.poll() is None for child in self._children):
             self._grant.leave()
         else:
             self._grant.give_up()
+        _active.pop(self, None)
 
     def __enter__(self) -> Self:
         self._check_held()
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def _end(self) -> None:
         self.release()
 
     def __repr__(self) -> str:
@@ -139,6 +141,7 @@ class Lease:
         return {name: value for name, value in {**base, **changes}.items() if value is not None}
 
 
+@entrance
 def lease(
     count: int = 1,
     *,
@@ -181,11 +184,21 @@ def lease(
         exclude=exclude,
         timeout=timeout,
     )
+    earlier = _active.copy()
+    try:
+        return _take_or_fall_back(request) if cpu_fallback else take(request)
+    except BaseException as error:
+        for one in _active.copy():  # Its caller will never get it.
+            if one not in earlier and one._thread is threading.current_thread():
+                one._released = True
+        recover(error)
+        raise
+
+
+def _take_or_fall_back(request: Request) -> Lease:
     try:
         return take(request)
     except (DeviceBusyError, DeviceNotFoundError) as error:
-        if not cpu_fallback:
-            raise
         return fall_back(request, error)
 
 
@@ -221,5 +234,17 @@ def release_all(of: Registry | None = None) -> None:
             one.release()
 
 
-_active: list[Lease] = []
+@mender
+def _close_strays() -> None:
+    """Finish the releases that have begun, and close this thread's files that no lease has."""
+    for one in list(_active):
+        if one.released:
+            one.release()
+    leased = {file for one in list(_active) for file in one._grant.files}
+    for file in opened_by_caller():
+        if file not in leased:
+            file.close()
+
+
+_active: dict[Lease, None] = {}
 atexit.register(release_all)

@@ -22,6 +22,7 @@ from typing import Self
 from urllib.parse import quote, unquote
 
 from hal_core.contract import DeviceInfo, HalError, UnsupportedError
+from hal_core.contract._recovery import new_lock
 
 if sys.platform != "win32":
     import fcntl
@@ -56,6 +57,7 @@ class LockFile:
 
     def __init__(self, directory: LockDirectory, name: str, flags: int) -> None:
         self.name = name
+        self.opener = threading.current_thread()
         self.path = os.path.join(directory.path, name)
         flags |= os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
         with _fork_guard:
@@ -94,13 +96,18 @@ class LockFile:
     def close(self, *, unlock: bool = True) -> None:
         """Close it. Without `unlock`, the lock lasts while a child has the file open."""
         with _fork_guard:
-            if self in _open_files:
-                _open_files.remove(self)
-                fd, self.fd = self.fd, -1
-                if unlock:
-                    with contextlib.suppress(OSError):
-                        fcntl.flock(fd, fcntl.LOCK_UN)
+            if unlock and self.fd >= 0:
+                with contextlib.suppress(OSError):
+                    fcntl.flock(self.fd, fcntl.LOCK_UN)
+            fd, self.fd = self.fd, -1
+            if fd >= 0:
                 os.close(fd)
+            _open_files.discard(self)
+
+
+def opened_by_caller() -> list[LockFile]:
+    """List the open files that this thread opened."""
+    return [file for file in _open_files.copy() if file.opener is threading.current_thread()]
 
 
 class LockDirectory:
@@ -258,14 +265,14 @@ def _make_shared_directory(path: str) -> None:
 def _close_inherited_files() -> None:
     # Unlocking would take the lock from the parent; keeping it would outlast the parent's death.
     global _fork_guard
-    _fork_guard = threading.RLock()
+    _fork_guard = new_lock()
     for file in list(_open_files):
         with contextlib.suppress(OSError):
             file.close(unlock=False)
 
 
 _open_files: set[LockFile] = set()
-_fork_guard = threading.RLock()
+_fork_guard = new_lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=lambda: _fork_guard.acquire(),

@@ -29,15 +29,21 @@ def text(default):
     return repr(default.value if isinstance(default, enum.Enum) else default)
 
 
+def is_method(value):
+    return inspect.isfunction(value) or (isinstance(value, property) and callable(value))
+
+
+def is_function(value):
+    return inspect.isroutine(value) or is_method(value)
+
+
 def describe(value):
     """Return a function's parameters, or a class's bases and public members."""
     if not inspect.isclass(value):
-        return {"parameters": parameters(value) if inspect.isroutine(value) else None}
+        return {"parameters": parameters(value) if is_function(value) else None}
     ours = [base for base in value.__mro__ if base.__module__.startswith("hal_core")]
     names = {name for base in ours for name in vars(base) if not name.startswith("_")}
-    names |= {
-        n for b in ours for n, v in vars(b).items() if n[:2] == "__" and inspect.isfunction(v)
-    }
+    names |= {n for b in ours for n, v in vars(b).items() if n[:2] == "__" and is_method(v)}
     members = {name: describe(getattr(value, name)) for name in names if name not in SKIPPED}
     if dataclasses.is_dataclass(value):
         fields = (field.name for field in dataclasses.fields(value))

@@ -169,3 +169,16 @@ def test_any_argument_gives_a_result_or_one_of_our_errors(data):
     )
     with contextlib.suppress(hal.ArgumentError, hal.OutOfMemoryError, hal.UnsupportedError):
         assert isinstance(operation(**{**valid, **odd}), hal.Tensor | hal.Conv)
+
+
+@pytest.mark.parametrize("stride", [(2.0, 2.0), [2.0, 2.0], (True, True), np.float32([2, 2])])
+def test_a_bad_number_in_a_sequence_is_refused_whatever_ran_before(sim, stride):
+    x, w = sim.zeros((1, 1, 4, 4)), sim.zeros((1, 1, 2, 2))
+    hal.conv(x, w, stride=(2, 2)), hal.conv(x, w, stride=(1, 1))
+    hal.max_pool(x, 2, padding=((1, 1), (1, 1)))
+    with pytest.raises(hal.ArgumentError, match="stride"):
+        hal.conv(x, w, stride=stride)
+    with pytest.raises(hal.ArgumentError, match="stride"):
+        hal.Conv(w, stride=stride)(x)
+    with pytest.raises(hal.ArgumentError, match="padding"):
+        hal.max_pool(x, 2, padding=((1, 1.0), (1, 1)))

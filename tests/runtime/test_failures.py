@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 
@@ -151,3 +153,24 @@ def test_a_failed_packing_is_done_again(hal_sim, add_plugin, sim):
     with pytest.raises(hal.BackendError, match="pack"):
         layer(x, stream=stream).numpy()
     assert layer(x).numpy().item() == 7
+
+
+@pytest.mark.parametrize("seen", [True, False])
+def test_a_failed_stream_is_released_and_only_an_unseen_error_kept(hal_sim, sim, x, seen):
+    queues = device_state(sim).queues
+    x.numpy()
+    before = len(queues)
+    for _ in range(40):
+        stream = sim.stream()
+        hal_sim.fail_next(stream)
+        y = hal.add(x, 1, stream=stream)
+        while not stream.query():
+            time.sleep(1e-4)
+        if seen:
+            with pytest.raises(hal.BackendError):
+                y.numpy()
+    assert len(queues) <= before + 2
+    if not seen:
+        with pytest.raises(hal.BackendError, match="add"):
+            sim.synchronize()
+    sim.synchronize()

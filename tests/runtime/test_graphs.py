@@ -1,3 +1,5 @@
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -5,6 +7,8 @@ import pytest
 
 import hal_core as hal
 from hal_core.contract import reference
+from hal_core.runtime.device import device_state
+from hal_core.testing.sim.streams import SimStream
 
 
 @pytest.mark.parametrize("kind", ["in_order", "out_of_order", None])
@@ -107,13 +111,89 @@ def test_an_open_or_closed_graph_cannot_be_replayed(dev):
         graph.replay()
 
 
-def test_another_threads_work_does_not_join_a_capture_silently(dev):
-    stream, x = dev.stream(), dev.zeros(4)
-    with (
-        stream.capture() as graph,
-        ThreadPoolExecutor(1) as thread,
-        pytest.raises(hal.CaptureError),
-    ):
-        thread.submit(hal.add, x, 1, out=x, stream=stream).result()
+def test_another_thread_uses_and_captures_on_a_stream_that_is_capturing(dev):
+    stream, x, y = dev.stream(), dev.zeros(4), dev.zeros(4)
+
+    def other():
+        hal.add(x, 1, out=x, stream=stream)
+        with stream.capture() as graph:
+            hal.add(x, 10, out=x)
+        graph.replay()
+        stream.wait(stream.record())
+        stream.synchronize(), dev.synchronize(), dev.empty_cache()
+        return dev.tensor([1], stream=stream).numpy()[0], x.numpy()[0]
+
+    with stream.capture() as graph, ThreadPoolExecutor(1) as thread:
+        hal.add(y, 2, out=y)
+        assert thread.submit(other).result() == (1, 11)
     graph.replay()
-    assert x.numpy()[0] == 0
+    assert (x.numpy()[0], y.numpy()[0]) == (11, 2)
+
+
+def test_a_device_wide_wait_never_overlaps_the_vendors_capture(sim, monkeypatch):
+    context, inside, overlaps = device_state(sim).context, threading.Event(), []
+
+    def capture(native, submit):
+        inside.set()
+        time.sleep(0.2)
+        inside.clear()
+
+    monkeypatch.setattr(SimStream, "capture", capture)
+    monkeypatch.setattr(context, "synchronize", lambda: overlaps.append(inside.is_set()))
+    x = sim.zeros(4)
+    with ThreadPoolExecutor(1) as thread:
+        waited = thread.submit(lambda: inside.wait(10) and sim.synchronize())
+        with sim.stream().capture():
+            hal.add(x, 1)
+        waited.result()
+    assert overlaps == [False]
+
+
+def _concatenate(x, both):
+    hal.add(x, 1, out=both[:, 0]), hal.add(x, 2, out=both[:, 1])
+
+
+def _activate_in_place(x, both):
+    _concatenate(x, both)
+    hal.activate(both, "relu", out=both)
+
+
+def _sum_beside_a_write(x, both):
+    hal.add(x, 1, out=both[:, 0]), hal.add(both[:, 1], 1, out=both[:, 1])
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("fill", [_concatenate, _activate_in_place, _sum_beside_a_write])
+def test_a_replay_mends_a_failed_one_unless_it_reads_its_results(hal_sim, sim, fill, nested):
+    stream, x, both = sim.stream(), sim.zeros(3), sim.zeros((3, 2))
+    with stream.capture() as graph:
+        fill(x, both)
+        y = hal.multiply(both, 2)
+    if nested:
+        inner = graph
+        with stream.capture() as graph:
+            inner.replay()
+    sim.synchronize()
+    hal_sim.fail_next(stream)
+    graph.replay()
+    with pytest.raises(hal.BackendError):
+        y.numpy()
+    graph.replay()
+    if fill is _sum_beside_a_write:
+        with pytest.raises(hal.BackendError):
+            y.numpy()
+    else:
+        assert y.numpy().tolist() == [[2, 4]] * 3
+
+
+def test_a_replay_that_writes_part_of_a_tensor_keeps_anothers_failure(hal_sim, sim):
+    stream, x, both = sim.stream(), sim.zeros(3), sim.zeros((3, 2))
+    with stream.capture() as graph:
+        hal.add(x, 1, out=both[:, 0])
+    sim.synchronize()
+    hal_sim.fail_next(stream)
+    hal.add(both, 1, out=both, stream=stream)
+    for _ in range(3):
+        graph.replay()
+        with pytest.raises(hal.BackendError):
+            both.numpy()

@@ -78,7 +78,7 @@ def test_the_cache_and_cycles_are_freed_before_memory_runs_out(sim):
     small = [sim.empty(MIB // 8, "uint8") for _ in range(4)]
     del cycle, small
     whole = sim.empty(MIB, "uint8")
-    with pytest.raises(hal.OutOfMemoryError, match=r"sim:0 has no room for 256 B.*holds 1\.0 MiB"):
+    with pytest.raises(hal.OutOfMemoryError, match=r"sim:0 has no room for 4 B.*holds 1\.0 MiB"):
         sim.empty(1)
     del whole
     assert sim.zeros(2).numpy().tolist() == [0, 0]
@@ -175,13 +175,23 @@ def test_a_million_operations_and_ten_thousand_streams_leave_the_process_flat(de
     assert memory < 12 * MIB and threads <= 0 and reserved < 4096
 
 
-def test_a_host_that_runs_ahead_does_not_pin_ever_more_memory(hal_sim, sim, monkeypatch):
-    monkeypatch.setattr("hal_core.runtime.engine.pool._BACKLOG_BYTES", 8 * 4096)
-    stream, x = sim.stream(), sim.empty(1024)
-    threading.Timer(0.2, hal_sim.stall(stream).release).start()
-    for number in range(100):
-        x.copy_from(np.full(1024, number, "float32"), stream=stream)
-    assert sim.memory_stats().pinned <= 8 * 4096 and x.numpy()[0] == 99
+def test_a_request_that_fits_only_unrounded_is_served_and_its_block_reused(hal_sim, sim):
+    hal_sim.set_memory(sim, MIB + 1000)
+    for _ in range(2):
+        assert not sim.zeros(MIB + 1000, "uint8").numpy().any()
+    assert sim.memory_stats().reserved == MIB + 1000
+    with pytest.raises(hal.OutOfMemoryError):
+        sim.empty(MIB + 1001, "uint8")
+
+
+def test_a_tensor_freed_by_the_collector_is_lent_again_only_once(sim):
+    cycle = [sim.empty(1024)]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert (sim.memory_stats().in_use, sim.memory_stats().cached) == (0, 4096)
+    a, b = sim.tensor(np.zeros(1024, "float32")), sim.tensor(np.ones(1024, "float32"))
+    assert (a.numpy()[0], b.numpy()[0]) == (0, 1)
 
 
 def test_exported_pinned_memory_is_reused_after_a_device_wide_wait(sim):

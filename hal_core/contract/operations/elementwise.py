@@ -55,6 +55,10 @@ class ElementwiseProblem(Problem):
     def roles(self) -> Mapping[str, Role]:
         return {"a": Role.INPUT, "b": Role.INPUT, "y": Role.OUTPUT}
 
+    @property
+    def divisible(self) -> Sequence[Mapping[str, int]]:
+        return [dict.fromkeys(self.roles, axis) for axis in range(self.y.ndim)]
+
     def reference(self, *inputs: Any) -> Array:
         a, b = inputs
         results: dict[ElementwiseKind, Callable[[], Array]] = {

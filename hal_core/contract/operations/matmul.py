@@ -36,6 +36,10 @@ class MatmulProblem(Problem):
     def roles(self) -> Mapping[str, Role]:
         return {"a": Role.INPUT, "b": Role.CONSTANT, "bias": Role.INPUT, "y": Role.OUTPUT}
 
+    @property
+    def divisible(self) -> Sequence[Mapping[str, int]]:
+        return {"a": 0, "b": 0, "y": 0}, {"a": 1, "y": 1}, {"b": 2, "bias": 0, "y": 2}
+
     def reference(self, *inputs: Any) -> Array:
         return matmul(*inputs, activation=self.activation)
 

@@ -52,6 +52,10 @@ class PoolProblem(Problem):
     def roles(self) -> Mapping[str, Role]:
         return {"x": Role.INPUT, "y": Role.OUTPUT}
 
+    @property
+    def divisible(self) -> Sequence[Mapping[str, int]]:
+        return {"x": 0, "y": 0}, {"x": 1, "y": 1}
+
     def reference(self, *inputs: Any) -> Array:
         names = ("window", "stride", "padding", "dilation", "count_padding")
         return pool(inputs[0], self.kind, self.y.shape[2:], **{n: getattr(self, n) for n in names})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,6 +34,10 @@ class SoftmaxProblem(Problem):
     @property
     def roles(self) -> Mapping[str, Role]:
         return {"x": Role.INPUT, "dy": Role.INPUT, "y": Role.OUTPUT}
+
+    @property
+    def divisible(self) -> Sequence[Mapping[str, int]]:
+        return [dict.fromkeys(self.roles, 0)]
 
     def reference(self, *inputs: Any) -> Array:
         if self.dy is None:

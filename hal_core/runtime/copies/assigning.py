@@ -80,7 +80,7 @@ def copy_into(
         return stream.device, []
     if origin is target:
         return target, _copy_within(destination, source, stream)
-    forbid_during_capture("A copy between devices", stream.recording)
+    forbid_during_capture("A copy between devices")
     direct = (origin.is_host or target.is_host) and stream.device is worker
     if direct and with_host.lie_alike(destination.layout, source.layout):
         return worker, with_host.copy_across(destination, source, stream)

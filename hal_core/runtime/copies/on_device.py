@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,10 +30,10 @@ def zeros(layout: Layout, stream: StreamState) -> View:
     return view_of(compute(step, layout, (), None, stream, None))
 
 
-def offered(device: DeviceState, problem: Problem) -> list[Entry]:
-    """Return all entries for a problem as it is stated, best first."""
+def offered(device: DeviceState, problem: Problem, declined: dict[str, str]) -> list[Entry]:
+    """Return all entries for a problem as it is stated, best first, and note plugins' refusals."""
     with device.active():
-        entries = registry().entries(device.context, problem)
+        entries = registry().entries(device.context, problem, declined)
     return sorted(entries + _plain_copy(problem), key=lambda entry: -entry.rank)
 
 
@@ -48,12 +49,14 @@ def _build_copy(source: Layout, destination: Layout) -> Step | None:
     a, y = merge_axes([source.spec, destination.spec])
     problem = ElementwiseProblem(kind=ElementwiseKind.COPY, a=a, y=y)
     # A plain copy needs no kernel, so nothing is compiled for it.
-    for entry in _plain_copy(problem) or offered(source.device, problem):
+    for entry in _plain_copy(problem) or offered(source.device, problem, {}):
         try:
             with source.device.active():
                 return Step("copy", entry.name, entry.build(), entry.workspace_bytes)
         except contract.UnsupportedError:
             continue
+        except contract.BackendError as error:
+            warnings.warn(f"{entry.name} is skipped: {error}", contract.HalWarning, stacklevel=2)
     return None
 
 

@@ -33,7 +33,7 @@ def pinned(device: DeviceState, layout: Layout) -> View:
     """Return new host memory, pinned for `device` if that has such a kind."""
     try:
         if layout.nbytes:
-            allocation = device.pinned_pool.allocate(layout.block_bytes, None)
+            allocation = device.pinned_pool.allocate(layout.block_bytes, None, layout.nbytes)
             block, host, spec = allocation.block, layout.device, layout.spec
             with host.active():
                 buffer = host.context.wrap(block.buffer.address or 0, block.size)
@@ -101,13 +101,12 @@ def _check_result(device: DeviceState, submission: ordering.Submission) -> None:
     submission.wait()
     device.check()
     if submission.failure is not None:
-        submission.queue.take_failures(submission.number)
         raise ordering.failed_result(submission.failure)
 
 
 def upload(destination: View, array: NDArray[Any], stream: StreamState) -> Submitted:
     """Queue a copy of an array, which may be reused on return."""
-    forbid_during_capture("A copy from the host", stream.recording)
+    forbid_during_capture("A copy from the host")
     layout, device, queue = destination.layout, stream.device, stream.queue
     if not layout.nbytes:
         return []
@@ -127,8 +126,6 @@ def upload(destination: View, array: NDArray[Any], stream: StreamState) -> Submi
 def _upload_large(
     destination: View, array: NDArray[Any], on_host: Layout, stream: StreamState
 ) -> Submitted:
-    # One snapshot at a time bounds the memory that they hold.
-    ordering.wait_for_all(stream.device.large_upload)
     source = adopt_array(array, "the array") if is_addressable(array) else None
     if source and lie_alike(on_host, source.layout) and stream.is_idle():
         submitted = copy_across(destination, source, stream)
@@ -136,9 +133,7 @@ def _upload_large(
         return submitted
     _, snapshot = blocking.host_mirror(on_host.spec)
     assign(snapshot, array)
-    submitted = copy_across(destination, adopt_array(snapshot, "the array"), stream)
-    stream.device.large_upload = submitted or ()
-    return submitted
+    return copy_across(destination, adopt_array(snapshot, "the array"), stream)
 
 
 def _upload_with_gaps(destination: View, array: NDArray[Any], stream: StreamState) -> Submitted:
@@ -159,6 +154,7 @@ def _upload_with_gaps(destination: View, array: NDArray[Any], stream: StreamStat
 def copy_across(destination: View, source: View, stream: StreamState) -> Submitted:
     """Copy between the host and the stream's device, where the two lie alike."""
     nbytes = destination.layout.nbytes
+    stream.device.backlog.admit(nbytes)  # The host's side is memory from elsewhere.
     if destination.layout.device is stream.device:
         step = _upload_step(lambda native, b, _: native.copy_to_device(b[1], b[0].address, nbytes))
     else:

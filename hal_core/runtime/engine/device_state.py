@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
-from collections.abc import Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from hal_core.contract import Buffer, DeviceContext, DeviceInfo, DeviceLostError, NativeStream
+from hal_core.contract._recovery import new_lock
 from hal_core.discovery.plugin import Plugin
 from hal_core.discovery.registry import DLPACK_CPU
-from hal_core.runtime.engine.ordering import ORDER_LOCK, Submission
+from hal_core.runtime.engine.backlog import Backlog
+from hal_core.runtime.engine.ordering import MOST_UNREPORTED, ORDER_LOCK, Failure
 from hal_core.runtime.engine.pool import MemoryPool
 
 if TYPE_CHECKING:
@@ -37,14 +37,17 @@ class DeviceState:
         self.fault: str | None = None
         """Why nothing can run here any more."""
         self.queues: set[Queue] = set()
-        self.dropped_queues: deque[Queue] = deque()
+        self.dropped_queues: set[Queue] = set()
         """Queues whose streams are gone, to be closed once they are idle."""
+        self.unreported = deque[Failure](maxlen=MOST_UNREPORTED)
+        """The failures of closed queues, for the next wait on the device."""
+        self.backlog = Backlog(self.all_queues, lambda: self.pool.lent() | self.pinned_pool.lent())
         self.pool = MemoryPool(self, context.allocate, context.free, "memory")
         self.pinned_pool = MemoryPool(
             self, self._allocate_pinned, context.free_pinned, "pinned host memory"
         )
-        self.large_upload: Sequence[Submission] = ()
-        self.capture_lock = threading.Lock()
+        self.capture_lock = new_lock()
+        """Held during the vendor's capture, and during a device-wide wait."""
         self.capture_stream: NativeStream | None = None
         with self.active():
             self.priority_range = plugin.priority_range(context)
@@ -73,13 +76,9 @@ class DeviceState:
 
     def close_dropped_queues(self) -> None:
         """Close the dropped queues that have become idle."""
-        for _ in range(len(self.dropped_queues)):
-            try:
-                queue = self.dropped_queues.popleft()
-            except IndexError:
-                return
-            if not queue.close_if_idle():
-                self.dropped_queues.append(queue)
+        for queue in self.dropped_queues.copy():
+            if queue.close_if_idle():
+                self.dropped_queues.discard(queue)
 
     def lose(self, error: BaseException) -> None:
         """Refuse all further work, and fail what is queued."""
@@ -93,10 +92,11 @@ class DeviceState:
             for queue in self.queues:
                 queue.is_usable = False
                 while queue.pending:
-                    submission = queue.pending.popleft()
+                    submission = queue.pending[0]
                     ABANDONED_WORK.append(submission)
                     submission.fail(cause)
                     submission.done = True
+                    queue.pending.popleft()
 
     def _allocate_pinned(self, nbytes: int) -> Buffer:
         buffer = self.context.allocate_pinned(nbytes)

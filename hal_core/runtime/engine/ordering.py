@@ -7,7 +7,6 @@ writes. Readers never wait for readers.
 from __future__ import annotations
 
 import itertools
-import threading
 import time
 import weakref
 from collections import deque
@@ -25,35 +24,41 @@ from hal_core.contract import (
     NativeEvent,
     NativeStream,
 )
+from hal_core.contract._recovery import new_lock
 
-ORDER_LOCK = threading.RLock()
+ORDER_LOCK = new_lock()
 """Guards every record, queue of pending submissions and pool. Never held across a native call."""
 
 _WAIT_SLICE_SECONDS = 0.05  # how long Ctrl-C may go unanswered
 _READERS_BEFORE_PRUNING = 16
-_MOST_UNREPORTED = 16
+MOST_UNREPORTED = 16
 _identities = itertools.count()
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Failure:
     """Why a submission's outputs cannot be trusted."""
 
     description: str
     cause: BaseException
+    seen: bool = False
+    """Reading a result has raised it, so its stream need not."""
 
     def error(self, prefix: str = "") -> HalError:
         """Return a new exception to raise for it."""
         cause = self.cause
-        message = f"{prefix}{self.description}: {str(cause) or type(cause).__name__}"
-        error: HalError
-        if isinstance(cause, DeviceLostError | CaptureError):
-            error = type(cause)(message)
-        else:
-            call, code = getattr(cause, "call", None), getattr(cause, "code", None)
-            error = BackendError(message, call=call, code=code)
+        error = restated(cause, f"{prefix}{self.description}: {str(cause) or type(cause).__name__}")
         error.__cause__ = cause
         return error
+
+
+def restated(cause: BaseException, message: str) -> HalError:
+    """Return a new error of ours, of the same kind and with the vendor's call and code."""
+    if isinstance(cause, DeviceLostError | CaptureError):
+        return type(cause)(message)
+    return BackendError(
+        message, call=getattr(cause, "call", None), code=getattr(cause, "code", None)
+    )
 
 
 class _Device(Protocol):
@@ -86,6 +91,8 @@ class Timeline:
         growing = True
         while reach:
             with ORDER_LOCK:
+                while self.pending and self.pending[0].done:  # Its retirement was interrupted.
+                    self.pending.popleft()
                 if not self.pending:
                     return
                 submission = self.pending[min(reach, len(self.pending)) - 1]
@@ -97,7 +104,8 @@ class Timeline:
 
     def report_later(self, number: int, failure: Failure) -> None:
         """Keep a failure for the next wait on this queue."""
-        if len(self.unreported) < _MOST_UNREPORTED:
+        self.unreported = [one for one in self.unreported if not one[1].seen]
+        if len(self.unreported) < MOST_UNREPORTED:
             self.unreported.append((number, failure))
 
     def take_failures(self, through: float) -> list[Failure]:
@@ -105,7 +113,7 @@ class Timeline:
         with ORDER_LOCK:
             due = [failure for number, failure in self.unreported if number <= through]
             del self.unreported[: len(due)]
-        return due
+        return [failure for failure in due if not failure.seen]
 
 
 class Submission:
@@ -177,9 +185,10 @@ def new_submission(queue: Timeline, number: int, label: str, keep: Any) -> Submi
 class AccessRecord:
     """The ordering state of one allocation, or of one range of foreign memory."""
 
-    __slots__ = ("__weakref__", "overlaps", "readers", "shared", "stale_writer", "writer")
+    __slots__ = ("__weakref__", "overlaps", "readers", "shared", "size", "stale_writer", "writer")
 
-    def __init__(self) -> None:
+    def __init__(self, size: int = 0) -> None:
+        self.size = size
         self.writer: Submission | None = None
         self.readers: dict[Timeline, Submission] = {}
         self.stale_writer: Submission | None = None
@@ -295,9 +304,7 @@ def retire(reached: Submission) -> None:
                         targets.append(unretired)
                         break
                 released += submission.keep, event
-                submission.keep = submission.event = None
-                # Ctrl-C is noticed after a call, so this order leaves the two in step.
-                submission.done = True
+                submission.done, submission.keep, submission.event = True, None, None
                 pending.popleft()
             else:
                 targets.pop()
@@ -345,12 +352,14 @@ def raise_if_failed(record: AccessRecord) -> None:
 
 def failed_result(failure: Failure) -> HalError:
     """Return the error for reading the output of failed work."""
+    failure.seen = True
     return failure.error("The tensor holds no valid result, because ")
 
 
-def raise_failures(reached: Sequence[tuple[Timeline, float]]) -> None:
+def raise_failures(reached: Sequence[tuple[Timeline, float]], also: Iterable[Failure] = ()) -> None:
     """Raise, once, what failed on each queue up to and including a submission's number."""
-    failures = [failure for queue, number in reached for failure in queue.take_failures(number)]
+    failures = [failure for failure in also if not failure.seen]
+    failures += [failure for queue, number in reached for failure in queue.take_failures(number)]
     if failures:
         error = failures[0].error()
         for failure in failures[1:]:

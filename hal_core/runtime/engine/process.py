@@ -6,7 +6,6 @@ import atexit
 import ctypes
 import functools
 import os
-import threading
 
 from hal_core.contract import (
     BackendError,
@@ -15,6 +14,7 @@ from hal_core.contract import (
     DeviceNotFoundError,
     Validity,
 )
+from hal_core.contract._recovery import new_lock
 from hal_core.discovery.plugin import Plugin
 from hal_core.discovery.registry import DLPACK_CPU, Registry
 from hal_core.runtime.engine import host
@@ -22,7 +22,7 @@ from hal_core.runtime.engine.device_state import ABANDONED_WORK, DeviceState
 from hal_core.runtime.engine.launching import Launcher
 from hal_core.runtime.engine.ordering import ORDER_LOCK
 
-SETUP = threading.RLock()
+SETUP = new_lock()
 """Held while a device or its default stream is made. A fork renews it, so never import it."""
 
 _open_devices: dict[tuple[Plugin, DeviceInfo], DeviceState] = {}
@@ -80,11 +80,11 @@ def _before_fork() -> None:
 
 def _in_child() -> None:
     global SETUP
-    SETUP = threading.RLock()
+    SETUP = new_lock()
     ORDER_LOCK.release()
     for device in list(_open_devices.values()):
         ABANDONED_WORK.append([device.capture_stream, *(queue.native for queue in device.queues)])
-        device.capture_lock, device.capture_stream = threading.Lock(), None
+        device.capture_lock, device.capture_stream = new_lock(), None
         for queue in device.queues:
             queue.reset_after_fork()
         if device.context.survives_fork:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hal_core import contract
 from hal_core.contract import BackendError, DeviceLostError, HalError, NativeStream
+from hal_core.contract._recovery import new_lock
 from hal_core.runtime.engine import ordering
 from hal_core.runtime.engine.ordering import ORDER_LOCK, AccessRecord, Failure, Submission, Timeline
 from hal_core.runtime.engine.pool import Allocation
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 POLL_EVERY = 32
 _LIKELY_RUNNING = 8  # A device that keeps up has ended all but the newest few submissions.
-_MOST_PENDING = 8192  # Beyond this the host waits, so that a backlog cannot eat all its memory.
+_MOST_PENDING = 8192  # Beyond this the host waits, since each has an event and a record too.
 
 
 class WorkspaceError(contract.OutOfMemoryError):
@@ -53,10 +53,11 @@ class Queue(Timeline):
         self.context = device.context
         self.returned = device.pool.returned
         self.flushes = type(self.native).flush is not NativeStream.flush
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.profiler: Profiler | None = None
         self.workspace: Allocation | None = None
         self._create = create
+        self._most_pending = _MOST_PENDING
         self._followed: dict[int, int] = {}
         """For other queues, the number of the last submission that this one has waited for."""
         with ORDER_LOCK:
@@ -136,15 +137,16 @@ class Queue(Timeline):
                 self.lock.release()
 
     def close_if_idle(self) -> bool:
-        """Release the native stream, if it has no work and no failure left to tell."""
+        """Release the native stream, if it has no work left."""
         self.poll()
         if not self.lock.acquire(blocking=False):
             return False
         try:
-            if self.pending or self.unreported:
+            if self.pending:
                 return False
             self.release_workspace()
             with ORDER_LOCK:
+                self.device.unreported.extend(self.take_failures(self.count))
                 self.device.queues.discard(self)
             if self.is_usable:
                 self.is_usable = False
@@ -156,7 +158,7 @@ class Queue(Timeline):
 
     def reset_after_fork(self) -> None:
         """Forget the parent's threads; the native stream is replaced at its next use."""
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.is_usable = False
         if self.profiler is not None:
             self.profiler.unread.clear()
@@ -178,11 +180,11 @@ class Queue(Timeline):
             if len(pending) < POLL_EVERY:
                 return
             recent = pending[-_LIKELY_RUNNING]
-            older = pending[_MOST_PENDING // 2] if len(pending) > _MOST_PENDING else None
         if not recent.query():
             self.poll()
-            if older is not None:
-                older.wait()
+            if len(pending) > self._most_pending:
+                caught_up = self.device.backlog.wait_while(lambda: len(pending) > _MOST_PENDING / 2)
+                self._most_pending = _MOST_PENDING if caught_up else 2 * len(pending)
 
     def workspace_for(self, nbytes: int) -> Any:
         """Return the workspace's buffer, grown if need be. Hold the queue's lock."""
@@ -264,7 +266,8 @@ class Queue(Timeline):
         """Later submissions rely on this one to have waited in their place, so it still does."""
         if submission.done or submission.event is not None:
             return Failure(f"{submission.label} failed on {self.device.info}", error)
-        failure = submission.fail(error)
+        # The exception itself would keep its callers' frames alive, with all their tensors.
+        failure = submission.fail(ordering.restated(error, str(error) or type(error).__name__))
         if isinstance(error, DeviceLostError):
             self.device.lose(error)
             return failure

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from hal_core.contract import ArgumentError, UnsupportedError
 from hal_core.contract._arguments import as_integer, as_integers
+from hal_core.contract._recovery import recovering
 from hal_core.discovery.registry import DLPACK_CPU, registry
 from hal_core.runtime.copies import assigning
 from hal_core.runtime.engine.device_state import DeviceState
@@ -46,6 +47,7 @@ def dlpack_device(device: DeviceState) -> tuple[int, int]:
     return code, device.info.index
 
 
+@recovering
 def dlpack(view: View, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
     """Implement `Tensor.__dlpack__`."""
     forbid_during_capture("Exporting a tensor")
@@ -86,6 +88,7 @@ def dlpack(view: View, stream: Any, max_version: Any, dl_device: Any, copy: bool
     )
 
 
+@recovering
 def cuda_array_interface(view: View) -> dict[str, Any]:
     """Implement `Tensor.__cuda_array_interface__`, version 3."""
     device, spec = view.layout.device, view.layout.spec

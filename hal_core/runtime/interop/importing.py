@@ -23,6 +23,7 @@ from hal_core.runtime.tensors.tensor import Tensor, view_of
 from hal_core.runtime.tensors.view import View
 
 _HOST_CODES = (DLPACK_CPU, 3, 11)  # The last two are pinned host memory.
+_OWNING_CODES = {13: 2}  # CUDA's managed memory is its device's.
 
 
 def as_view(
@@ -84,7 +85,7 @@ def _device_of(place: tuple[int, int], what: str) -> DeviceState:
     plugins = registry()
     if code in _HOST_CODES:
         return host_device(plugins)
-    found = plugins.dlpack_devices(code)
+    found = plugins.dlpack_devices(_OWNING_CODES.get(code, code))
     if not 0 <= index < len(found):
         raise DeviceNotFoundError(
             f"{what} is on DLPack device ({int(code)}, {index}), which no installed plugin "
@@ -104,22 +105,23 @@ def _import(obj: Any, what: str, given: StreamState | None, *, for_any_stream: b
         stream = _stream_if_ours(device, given)
         queue = stream.queue
         consumer = {} if device.is_host else {"stream": queue.native.dlpack_stream}
-        try:
-            capsule = obj.__dlpack__(**consumer, max_version=capsules.VERSION)
-        except TypeError:
-            capsule = obj.__dlpack__(**consumer)
+        with device.active():  # PyTorch exports from the current device only.
+            try:
+                capsule = obj.__dlpack__(**consumer, max_version=capsules.VERSION)
+            except TypeError:
+                capsule = obj.__dlpack__(**consumer)
         found = capsules.read(capsule)
         if _device_of(found.device, what) is not device:
             raise ArgumentError("its capsule and its __dlpack_device__ name different devices")
     except Exception as error:
-        if isinstance(error, HalError) and not isinstance(error, ArgumentError):
+        if isinstance(error, HalError | MemoryError) and not isinstance(error, ArgumentError):
             raise
         raise ArgumentError(f"{what} cannot be imported: {str(error).rstrip('.')}.") from error
     view = foreign.adopt(
         device, found.address, found.shape, found.strides, found.dtype, capsule, found.readonly
     )
     stream.poll()
-    if not device.is_host and (for_any_stream or stream.direct is None):
+    if not device.is_host and (for_any_stream or stream.direct is None or stream.recording):
         # Only this queue waits for the producer, so the others must wait for this queue.
         record = view.record
         previous = record.writer

@@ -12,6 +12,7 @@ from typing import Any
 
 from hal_core.runtime.engine.ordering import ORDER_LOCK, Submission
 from hal_core.runtime.engine.queue import POLL_EVERY, Step
+from hal_core.runtime.streams.recording import CAPTURE
 from hal_core.runtime.streams.state import STREAMS, StreamState, stream_for
 from hal_core.runtime.tensors.layout import Layout
 from hal_core.runtime.tensors.tensor import Tensor
@@ -35,8 +36,10 @@ def compute(
     streams = STREAMS[layout.device]
     if stream is None and streams.entered.get() is None:
         stream = streams.made_default or streams.default
+        queue = stream.direct  # A capture would have made its stream current.
     else:
         stream = stream_for(layout.device, stream)
+        queue = stream.direct if CAPTURE.get() is None else None
     buffers: list[Any] = []
     reads = []
     for tensor in inputs:
@@ -46,7 +49,6 @@ def compute(
             view = tensor._view
             buffers.append(view.buffer)
             reads.append(view.record)
-    queue = stream.direct
     if out is not None:
         view = out._view
         target = view.record
@@ -191,8 +193,8 @@ def compute_views(
     """Do the same on views."""
     reads = [view for view in inputs if view]
     queue = stream.direct
-    if not outs and stream.recording is not None:
-        outs = [stream.recording.new_view(layout) for layout in layouts]
+    if not outs and (recording := stream.recording):
+        outs = [recording.new_view(layout) for layout in layouts]
     elif not outs:
         queue = queue or stream.group.choose([view.record for view in reads], ())
         outs = [new_view(layout, queue) for layout in layouts]

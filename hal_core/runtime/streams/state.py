@@ -14,7 +14,7 @@ from hal_core.runtime.engine.device_state import DeviceState
 from hal_core.runtime.engine.ordering import ORDER_LOCK, AccessRecord, Submission, hazards
 from hal_core.runtime.engine.profiling import MOST_RECORDS, Profiler, ProfileRecord
 from hal_core.runtime.engine.queue import Queue, Step
-from hal_core.runtime.streams.recording import Recording
+from hal_core.runtime.streams.recording import Recording, open_recording
 from hal_core.runtime.streams.settings import StreamKind
 from hal_core.runtime.tensors.view import View
 
@@ -71,7 +71,7 @@ class QueueGroup:
         return self.queues[self._turn % len(self.queues)]
 
     def __del__(self) -> None:
-        self.device.dropped_queues.extend(self.queues)
+        self.device.dropped_queues.update(self.queues)
 
 
 class StreamState:
@@ -85,9 +85,8 @@ class StreamState:
         self.open_group: QueueGroup | None = group
         self.barrier: Submission | None = None
         """What all later work follows, on whichever queue it runs."""
-        self.direct: Queue | None = None
-        """The queue that takes all work as it comes, if there is such a one."""
-        self.record_into(None)
+        self.direct = group.queues[0] if kind is StreamKind.IN_ORDER else None
+        """The queue that takes all work that is not captured, if there is such a one."""
 
     def __repr__(self) -> str:
         return f"<Stream on {self.device}, {self.kind}, priority {self.priority}>"
@@ -104,11 +103,11 @@ class StreamState:
         """Its first queue."""
         return self.group.queues[0]
 
-    def record_into(self, recording: Recording | None) -> None:
-        """Send later work to a graph, or to the queues again."""
-        self.recording = recording
-        plain = self.kind is StreamKind.IN_ORDER and recording is None
-        self.direct = self.queue if plain and self.open_group else None
+    @property
+    def recording(self) -> Recording | None:
+        """The graph that the caller is capturing here."""
+        recording = open_recording()
+        return recording if recording is not None and recording.stream is self else None
 
     def is_idle(self) -> bool:
         """Say, without blocking, whether all its work has ended."""
@@ -129,13 +128,11 @@ class StreamState:
         queue: Queue | None = None,
     ) -> Submitted:
         """Run or record any step."""
+        if recording := self.recording:
+            recording.add((step, buffers), reads, writes)
+            return None
         read = [view.record for view in reads] + [view.record for view in writes if not view.whole]
-        written = [view.record for view in writes]
-        if self.recording is None:
-            return [self.run_now(step, buffers, read, written, queue)]
-        self.recording.add([(step, buffers)], read, written)
-        self.recording.hold([*reads, *writes])
-        return None
+        return [self.run_now(step, buffers, read, [view.record for view in writes], queue)]
 
     def run_now(
         self,

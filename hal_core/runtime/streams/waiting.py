@@ -10,7 +10,13 @@ from typing import Any
 
 from hal_core.contract import ArgumentError, WaitTimeoutError
 from hal_core.runtime.engine.device_state import DeviceState
-from hal_core.runtime.engine.ordering import Submission, failed_result, raise_failures, wait_for_all
+from hal_core.runtime.engine.ordering import (
+    ORDER_LOCK,
+    Submission,
+    failed_result,
+    raise_failures,
+    wait_for_all,
+)
 from hal_core.runtime.engine.queue import Queue
 
 
@@ -28,6 +34,16 @@ def wait_for_queues(device: DeviceState, queues: Sequence[Queue], deadline: floa
     """Block until these queues' work so far has ended, and raise, once, if any of it failed."""
     _wait(device, [last for last in map(Queue.last, queues) if last is not None], deadline)
     raise_failures([(queue, math.inf) for queue in queues])
+
+
+def wait_for_device(device: DeviceState, deadline: float | None) -> None:
+    """Do the same for all its queues, and raise the untold failures of those that are closed."""
+    queues = device.all_queues()
+    _wait(device, [last for last in map(Queue.last, queues) if last is not None], deadline)
+    with ORDER_LOCK:
+        orphans = list(device.unreported)
+        device.unreported.clear()
+    raise_failures([(queue, math.inf) for queue in queues], orphans)
 
 
 def wait_for_results(

@@ -59,6 +59,12 @@ def overlap(a: View, b: View) -> bool:
         return True
 
 
+def byte_range(view: View) -> tuple[int, int]:
+    """Return where a view's bytes begin and end, to compare with another of the same memory."""
+    low, high = view.layout.extent
+    return _place(view) + low, _place(view) + high
+
+
 def check_writable(view: View, what: str) -> None:
     """Raise unless each element can be written, to a place of its own."""
     if view.readonly:

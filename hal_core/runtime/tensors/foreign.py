@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import weakref
-from collections import defaultdict, deque
+from collections import defaultdict
 from typing import Any
 
 from numpy.typing import NDArray
@@ -38,14 +39,13 @@ class AddressMap:
         self._records: dict[Span, weakref.ref[AccessRecord]] = {}
         self._by_length: dict[int, list[Span]] = defaultdict(list)
         """Sorted spans, by the bit length of their sizes, which bounds how far back to look."""
-        self._dead: deque[Span] = deque()
+        self._dead: dict[Span, object] = {}
 
     def record_for(self, span: Span) -> AccessRecord:
         """Return the record of exactly this range, linked with all that overlap it."""
-        known = self._records.get(span)
-        record = None if known is None else known()
+        record = self._live(span)
         if record is None:
-            record = AccessRecord()
+            record = AccessRecord(span[1] - span[0])
             self.add(span, record)
         return record
 
@@ -53,16 +53,16 @@ class AddressMap:
         """Enter a range's record, unless it is known."""
         self._forget_dead()
         record.shared = True
-        known = self._records.get(span)
-        if known is not None and known() is record:
+        if self._live(span) is record:
             return
-        reference = weakref.ref(record, lambda _: self._dead.append(span))
+        # No Python function, since Ctrl-C would be lost in one.
+        reference = weakref.ref(record, functools.partial(self._dead.setdefault, span))
         neighbours = self._overlapping(span)
         for other in neighbours:
             other.overlaps = (*(alive for alive in other.overlaps if alive()), reference)
         record.overlaps = tuple(weakref.ref(other) for other in neighbours)
-        if known is None:
-            bisect.insort(self._by_length[(span[1] - span[0]).bit_length()], span)
+        spans = self._by_length[(span[1] - span[0]).bit_length()]
+        spans[_place_of(span, spans)] = [span]
         self._records[span] = reference
 
     def _overlapping(self, span: Span) -> list[AccessRecord]:
@@ -71,21 +71,30 @@ class AddressMap:
         for bits, spans in self._by_length.items():
             first = bisect.bisect_left(spans, (start - (1 << bits), 0))
             for other in spans[first : bisect.bisect_left(spans, (end, 0))]:
-                record = self._records[other]() if other[1] > start else None
+                record = self._live(other) if other[1] > start else None
                 if record is not None:
                     found.append(record)
         return found
 
+    def _live(self, span: Span) -> AccessRecord | None:
+        reference = self._records.get(span)
+        return None if reference is None else reference()
+
     def _forget_dead(self) -> None:
         while self._dead:
-            span = self._dead.popleft()
-            if span in self._records and self._records[span]() is None:
-                del self._records[span]
+            span, _ = self._dead.popitem()
+            if self._live(span) is None:
+                self._records.pop(span, None)
                 bits = (span[1] - span[0]).bit_length()
                 spans = self._by_length[bits]
-                del spans[bisect.bisect_left(spans, span)]
+                del spans[_place_of(span, spans)]
                 if not spans:
                     del self._by_length[bits]
+
+
+def _place_of(span: Span, spans: list[Span]) -> slice:
+    """Return where it is, or belongs. So adding or removing it twice does no harm."""
+    return slice(bisect.bisect_left(spans, span), bisect.bisect_right(spans, span))
 
 
 _maps: dict[DeviceState, AddressMap] = defaultdict(AddressMap)
@@ -115,6 +124,7 @@ def adopt(
             f"Shape {shape} with strides {layout.spec.byte_strides} at {address:#x} lies outside "
             "all memory."
         )
+    device.backlog.admit(end - start)
     with device.active():
         base = device.context.wrap(start, end - start)
     buffer = Buffer(handle=base.handle, offset=base.offset - low, address=address, owner=owner)

@@ -62,5 +62,5 @@ def new_view(layout: Layout, queue: Timeline | None) -> View:
     """Allocate a dense view, for work on `queue` or else for the host."""
     if not layout.nbytes:
         return View(layout, NOWHERE, AccessRecord())
-    allocation = layout.device.pool.allocate(layout.block_bytes, queue)
+    allocation = layout.device.pool.allocate(layout.block_bytes, queue, layout.nbytes)
     return View(layout, allocation.block.buffer, allocation.block, allocation)

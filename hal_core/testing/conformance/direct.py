@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
 
-from hal_core.contract import Buffer, Entry, Problem, Run, pad_up
+from hal_core.contract import Buffer, Entry, Problem, Run, UnsupportedError, pad_up
 from hal_core.contract.reference import Array
 from hal_core.discovery.registry import registry
 from hal_core.testing.conformance.cases import Case
@@ -20,7 +21,10 @@ _MOST_GUARD_BYTES = 1 << 18
 
 def offered_entries(rig: Rig, problem: Problem) -> list[Entry]:
     """Gather what the problem's options allow, from every plugin. A hook's error is let out."""
-    found = [e for plugin in registry().plugins for e in plugin.entries(rig.context, problem)]
+    found: list[Entry] = []
+    for plugin in registry().plugins:
+        with contextlib.suppress(UnsupportedError):
+            found += plugin.entries(rig.context, problem)
     names = [entry.name for entry in found]
     require(len(set(names)) == len(names), f"two entries share a name: {', '.join(names)}")
     options = problem.options

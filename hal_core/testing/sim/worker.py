@@ -76,7 +76,7 @@ class Worker:
         self._queue: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
-        self._started = threading.Event()
+        self._started: threading.Event | None = None
         self._failure: BaseException | None = None
         _workers[self.handle] = self
 
@@ -102,11 +102,11 @@ class Worker:
 
     def stop(self, patience: float) -> None:
         """End the thread once its queue is empty, waiting at most `patience` seconds for that."""
-        thread, started = self._thread, self._started
-        if thread is not None:
+        if started := self._started:
             self._queue.put(None)
             # A thread cannot be joined before it has started, which on a busy machine takes long.
-            if thread is not threading.current_thread() and started.wait(patience):
+            thread = self._thread if started.wait(patience) else None
+            if thread is not None and thread is not threading.current_thread():
                 thread.join(patience)
 
     def _check_usable(self) -> None:
@@ -117,20 +117,27 @@ class Worker:
     def _put(self, *item: object) -> None:
         with self._lock:
             self._queue.put(item)
+            if self._started is None:
+                # From another thread, which no Ctrl-C reaches. Asking it twice does no harm.
+                _thread.start_new_thread(self._start, (started := threading.Event(),))
+                self._started = started
+
+    def _start(self, started: threading.Event) -> None:
+        with self._lock:
             if self._thread is None:
-                name = f"hal-sim-{self.handle:#x}"
-                self._started = threading.Event()
-                self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
-                # From another thread, since a Ctrl-C in `start` may leave it half done.
-                _thread.start_new_thread(self._thread.start, ())
+                thread = threading.Thread(
+                    target=self._serve, name=f"hal-sim-{self.handle:#x}", daemon=True
+                )
+                thread.start()
+                self._thread = thread
+        started.set()
 
     def _serve(self) -> None:
-        self._started.set()
         while True:
             if not self._run_next():
                 with self._lock:
                     if self._queue.empty():
-                        self._thread = None
+                        self._thread = self._started = None
                         return
 
     def _run_next(self) -> bool:

@@ -75,11 +75,11 @@ class ThreadPool:
         """Return the words of an empty queue."""
         with self._lock:
             for _ in range(len(self._closed_queues)):
-                closed, owners = self._closed_queues.popleft()
+                closed, _ = self._closed_queues[0]
                 if self.completed(closed) == closed[Queue.SUBMITTED]:
-                    self._idle_queues.append(closed)
+                    self._idle_queues.append(self._closed_queues.popleft()[0])
                 else:
-                    self._closed_queues.append((closed, owners))
+                    self._closed_queues.rotate(-1)
             # A worker may still trust the mode that it read, so a queue never changes its mode.
             reuse = mode is Mode.WORKERS and self._idle_queues
             queue = self._idle_queues.pop() if reuse else _permanent_words(Queue.SIZE)
@@ -97,8 +97,9 @@ class ThreadPool:
         """Make sure that this many workers exist."""
         with self._lock:
             # Threads inherit the mask, so signals go to a thread in which Python can answer them.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
             try:
+                signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
                 while self.started < workers:
                     error = libc.pthread_create(c_void_p(), None, self._worker, self.state)
                     if error:

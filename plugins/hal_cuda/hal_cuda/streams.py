@@ -138,15 +138,15 @@ class CudaStream(NativeStream):
         self.context.release_discarded()
         if cudnn.is_loaded():
             self.attach_cudnn()
-        # Relaxed, so that other threads may go on allocating and waiting.
-        call_runtime("streamBeginCapture", self.handle, runtime.streamCaptureModeRelaxed)
         try:
+            # Relaxed, so that other threads may go on allocating and waiting.
+            call_runtime("streamBeginCapture", self.handle, runtime.streamCaptureModeRelaxed)
             submit()
+            recorded = call_runtime("streamEndCapture", self.handle)
         except BaseException:
             with contextlib.suppress(runtime.CUDARuntimeError):
                 runtime.graphDestroy(runtime.streamEndCapture(self.handle))
             raise
-        recorded = call_runtime("streamEndCapture", self.handle)
         try:
             return CudaGraph(self.context, call_runtime("graphInstantiate", recorded))
         finally:

@@ -1,5 +1,7 @@
 """Memory and streams shared with PyTorch and CuPy."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -149,3 +151,31 @@ def test_managed_memory_can_be_wrapped_up_to_its_end(gpu, cupy):
     assert theirs.get().tolist() == list(range(1, 257))
     with pytest.raises(hal.ArgumentError, match="run past"):
         gpu.wrap(memory.ptr, (1 << 40,), np.float32)
+
+
+def test_managed_memory_is_imported_through_dlpack(gpu, cupy):
+    memory = cupy.cuda.MemoryPointer(cupy.cuda.ManagedMemory(1024), 0)
+    theirs = cupy.ndarray((256,), np.float32, memory)
+    theirs.set(np.arange(256, dtype=np.float32))
+    assert theirs.__dlpack_device__()[0] == 13
+    ours = hal.from_dlpack(theirs)
+    assert ours.device is gpu and hal.add(ours, 1).numpy().tolist() == list(range(1, 257))
+
+
+def test_an_import_happens_with_the_tensors_device_current(gpu, torch):
+    """A new thread has no context, as one that works on another GPU has not this one's."""
+    from cupy.cuda import driver
+
+    class Watched:
+        tensor = torch.ones(4, device="cuda")
+        __dlpack_device__ = tensor.__dlpack_device__
+
+        def __dlpack__(self, **keywords):
+            current.append(driver.ctxGetCurrent())
+            return self.tensor.__dlpack__(**keywords)
+
+    current = []
+    gpu.zeros(1)
+    with ThreadPoolExecutor(1) as thread:
+        ours = thread.submit(hal.from_dlpack, Watched()).result()
+    assert current == [driver.ctxGetCurrent()] and ours.numpy().tolist() == [1] * 4

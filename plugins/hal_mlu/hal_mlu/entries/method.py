@@ -50,7 +50,7 @@ class Method(Generic[_Problem]):
     def offer(self, context: MluContext, problem: _Problem) -> list[Entry]:
         """Return its entry. One that cannot work is offered too, so that the user learns why."""
         if any(spec and not _fits_32_bits(spec) for spec in problem.operands):
-            return []
+            raise UnsupportedError("CNNL's sizes and strides must fit in 32 bits")
         try:
             session = Session.of(context)
             with session.lock:
