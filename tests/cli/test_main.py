@@ -93,7 +93,7 @@ def test_a_closed_pipe_is_quiet():
     assert (result.returncode, result.stderr) == (141, b"")
 
 
-def test_the_light_commands_load_neither_numpy_nor_the_runtime(hal_sim):
+def test_the_light_commands_load_neither_numpy_nor_the_runtime(hal_sim, tmp_path):
     code = """
 import sys
 from hal_core.cli.main import main
@@ -103,8 +103,11 @@ print(statuses, heavy.intersection(sys.modules), file=sys.stderr)
 """
     # `hal doctor` asks each vendor's plugin for its libraries, which may load anything.
     settings = {**os.environ, "HAL_DISABLE_PLUGINS": "cuda,mlu,opencl"}
-    result = subprocess.run([sys.executable, "-c", code], env=settings, capture_output=True)
-    assert result.stderr == b"[0, 0, 0, 0] set()\n"
+    with open(tmp_path / "stderr", "w") as file:  # `hal run` lets go of pipes.
+        subprocess.run(
+            [sys.executable, "-c", code], env=settings, stdout=subprocess.PIPE, stderr=file
+        )
+    assert (tmp_path / "stderr").read_text() == "[0, 0, 0, 0] set()\n"
 
 
 def test_a_table_is_aligned_and_shows_what_is_unknown(capsys):

@@ -29,6 +29,7 @@ class Saboteur:
     def __init__(self, error, seed):
         self.error, self.random = error, random.Random(seed)
         self.done, self.place = set(), None
+        self.trace = self.trace  # CPython may still call a tracer that it has just let go of.
 
     def run(self, call):
         """Return whether there was a line left."""
