@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -86,6 +87,8 @@ def refuse_masked(value: object, what: str) -> None:
 def read_array(source: Any, what: str) -> Array:
     """Return what NumPy can read as a plain array, with no copy if it is one."""
     try:
+        if isinstance(source, list | tuple | range):
+            require_host_room(_least_bytes(source))
         array = np.asanyarray(source)
     except (TypeError, ValueError, OverflowError) as error:
         raise ArgumentError(f"{what} cannot be read as numbers: {error}") from error
@@ -102,9 +105,25 @@ def native_copy(array: Array, what: str) -> Array:
     refuse_masked(array, what)
     once = np.asarray(array)[..., *(slice(None if stride else 1) for stride in array.strides)]
     try:
+        require_host_room(once.nbytes)
         return np.broadcast_to(np.array(once, as_dtype(array.dtype)), array.shape)
     except MemoryError as error:
         raise OutOfMemoryError(
             f"{what} is not aligned or not in the machine's byte order, and the host has no room "
             f"for a copy of shape {once.shape}."
         ) from error
+
+
+def require_host_room(nbytes: int) -> None:
+    """Raise MemoryError for more than the host has: it may promise that, and kill us later."""
+    if hasattr(os, "sysconf") and nbytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise MemoryError(f"{nbytes} bytes are more than the host has")
+
+
+def _least_bytes(nested: Any) -> int:
+    """Return the size of nested sequences as an array, going by their first items."""
+    count = 1
+    for _ in range(MOST_AXES):
+        if isinstance(nested, list | tuple | range) and nested:
+            count, nested = count * len(nested), nested[0]
+    return count * (nested.nbytes if isinstance(nested, np.ndarray) else 1)

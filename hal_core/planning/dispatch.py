@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -49,6 +51,7 @@ class Operator:
         self._inputs = operation.inputs
         self._parameters = parameters
         self._packs_once = packs_once
+        self._key = key_function(len(operation.inputs), len(parameters))
 
     @entrance
     def run(
@@ -60,22 +63,21 @@ class Operator:
         imported: bool = False,
     ) -> Any:
         """Run a call, planning it first if it is new, and return its output or outputs."""
+        make_key = self._key
         try:
             try:
-                key: Any = [SETTING.get(), None if out is None else out._view.layout, parameters]
-                for tensor in inputs:
-                    key.append(None if tensor is None else tensor._view.layout)
-                for parameter in parameters:
-                    # 1, 1.0 and True are equal, but not equally valid.
-                    key.append(kind if (kind := type(parameter)) is not tuple else repr(parameter))
-                prepared = self.plans.get(key := tuple(key))
+                key: Any = make_key(inputs, parameters, out)
+                prepared = self.plans.get(key)
             except (AttributeError, TypeError):
                 prepared = key = None
-            if prepared is None:
+            if prepared is None or (
+                prepared.sequences and not _spelled_alike(prepared, parameters)
+            ):
                 if not imported:
                     return self._import_and_run(inputs, parameters, out, stream)
                 prepared = self._prepare(key, inputs, parameters, out, stream)
-            operands, state = inputs, None
+            operands: Any = inputs
+            state = None
             if stream is not None:
                 if stream is PLAN_ONLY:
                     return prepared
@@ -84,7 +86,8 @@ class Operator:
                 if prepared.packing is not None and prepared.packing.failure is not None:
                     self.plans.pop(key, None)  # One failed packing must not break a layer for good.
                     return self.run(inputs, parameters, out, stream)
-                operands = inputs[:1] + prepared.constants + inputs[1:]
+                operands = [*inputs]
+                operands[1:1] = prepared.constants
             try:
                 if prepared.only_output is not None:
                     return compute(prepared.step, prepared.only_output, operands, out, state, self)
@@ -159,6 +162,7 @@ class Operator:
             layout_of(device, s.shape, s.strides, s.dtype, s.alignment) for s in call.outputs
         ]
         prepared = choice.prepare(operation.name, form, outputs, SETTING.get().options)
+        prepared.sequences = [(n, p) for n, p in enumerate(parameters) if type(p) is tuple]
         return self.plans.put(key, prepared) if key else prepared
 
     def _shrink(self, prepared: Prepared, key: Any, *call: Any) -> bool:
@@ -185,6 +189,27 @@ class Operator:
         return tuple(outs or new) if len(layouts) > 1 else (outs or new)[0]
 
 
+@functools.cache
+def key_function(inputs: int, parameters: int) -> Callable[..., tuple[Any, ...]]:
+    """Return what makes a call's key. It is written out, since loops would take twice as long."""
+    tensors, values = [f"t{n}" for n in range(inputs)], [f"p{n}" for n in range(parameters)]
+    layouts = [f"None if {name} is None else {name}._view.layout" for name in ("out", *tensors)]
+    types = [f"type({name})" for name in values]  # 1, 1.0 and True are equal, but not all valid.
+    source = f"""def key(inputs, parameters, out):
+        [{", ".join(tensors)}], [{", ".join(values)}] = inputs, parameters
+        return {", ".join(["setting()", *layouts, *values, *types])}"""
+    exec(source, scope := {"setting": SETTING.get})
+    return cast(Callable[..., tuple[Any, ...]], scope["key"])
+
+
+def _spelled_alike(prepared: Prepared, parameters: tuple[Any, ...]) -> bool:
+    """Say whether equal sequences also hold the same types: (2.0, 2.0) is no stride."""
+    for place, known in prepared.sequences:
+        if parameters[place] is not known and repr(parameters[place]) != repr(known):
+            return False
+    return True
+
+
 def _listed(out: Any) -> list[Tensor]:
     return out if isinstance(out, _SeveralOuts) else [] if out is None else [out]
 
@@ -194,5 +219,7 @@ def _frozen(value: Any, depth: int = 4) -> Any:
     if isinstance(value, np.ndarray):
         value = value.tolist()
     if depth and isinstance(value, list | tuple):
-        return tuple(_frozen(item, depth - 1) for item in value)
+        items = tuple(_frozen(item, depth - 1) for item in value)
+        # The caller's own tuple is quicker to know again.
+        return value if type(value) is tuple and all(map(operator.is_, items, value)) else items
     return value

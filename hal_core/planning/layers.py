@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hal_core.contract import BoundedCache
-from hal_core.planning.dispatch import PLAN_ONLY, Operator
+from hal_core.planning.dispatch import PLAN_ONLY, Operator, key_function
 from hal_core.planning.plans import Packer, PlanCache, Prepared
 from hal_core.runtime.copies.assigning import duplicate
 from hal_core.runtime.engine.ordering import Submission
@@ -40,6 +40,7 @@ class Layer(Operator):
             v and Tensor(duplicate(v, stream, v.layout.order)) for v in constants
         )
         self._inputs = self._inputs[:1] + self._inputs[1 + len(constants) :]
+        self._key = key_function(len(self._inputs), 0)
         self._shared = shared
         self._values = copy.deepcopy(parameters)
         self._packed: BoundedCache[object, tuple[Tensor, Submission]] = BoundedCache(4)
@@ -61,7 +62,9 @@ class Layer(Operator):
             number = packer.packing.operand
             operands[number], packing = self._pack(packer, view_of(operands[number]), stream)
         constants = tuple(operands[1 : 1 + len(self.constants)])
-        return self.plans.put(key, replace(prepared, constants=constants, packing=packing))
+        return self.plans.put(
+            key, replace(prepared, constants=constants, packing=packing, sequences=())
+        )
 
     def _pack(self, packer: Packer, source: View, stream: Any) -> tuple[Tensor, Submission]:
         known = self._packed.get(packer.key)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -88,6 +89,8 @@ class Prepared:
     """A layer's own inputs, which follow the first."""
     packing: Submission | None = None
     """The work that packed one of them."""
+    sequences: Sequence[tuple[int, Any]] = ()
+    """The parameters that are tuples, with their places."""
 
     def __post_init__(self) -> None:
         self.only_output = self.outputs[0] if self.step and len(self.outputs) == 1 else None

@@ -60,7 +60,7 @@ def describe(value):
     }
 
 
-SKIPPED = {"__init__", "__post_init__", "__del__", "__new__"}
+SKIPPED = {"__init__", "__post_init__", "__del__", "__new__", "__subclasshook__"}
 MADE_BY_THE_CORE = "Device Event Graph Kernel Lease Plan Simulator Stream Tensor"
 
 

@@ -74,7 +74,9 @@ def places_of(code):
     }
     # Raising from a tracer at these would corrupt the interpreter's own stack.
     unsafe = {
-        s.offset for s in steps if s.opname == "PUSH_EXC_INFO" or (s.opname == "RESUME" and s.arg)
+        s.offset
+        for s in steps
+        if s.opname in ("PUSH_EXC_INFO", "POP_EXCEPT") or (s.opname == "RESUME" and s.arg)
     }
     return {step.offset for step in steps} - exits - unsafe
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hal_core.contract import Buffer, NativeStream, OutOfMemoryError, TensorSpec
+from hal_core.contract._arguments import require_host_room
 from hal_core.runtime.engine.device_state import ABANDONED_WORK
 
 
@@ -15,6 +16,7 @@ def host_mirror(spec: TensorSpec) -> tuple[NDArray[Any], NDArray[Any]]:
     """Return new host bytes as long as an operand's extent, and the operand's view of them."""
     low, high = spec.extent
     try:
+        require_host_room(high - low)
         span = np.empty(high - low, np.uint8)
     except MemoryError as error:
         raise OutOfMemoryError(f"The host has no room for the copy: {error}") from error

@@ -17,7 +17,7 @@ from hal_core.runtime.engine.profiling import Profiler, Stamp, stamp
 if TYPE_CHECKING:
     from hal_core.runtime.engine.device_state import DeviceState
 
-POLL_EVERY = 32
+POLL_EVERY = 64
 _LIKELY_RUNNING = 8  # A device that keeps up has ended all but the newest few submissions.
 _MOST_PENDING = 8192  # Beyond this the host waits, since each has an event and a record too.
 

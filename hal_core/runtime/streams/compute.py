@@ -120,7 +120,10 @@ def compute(
                 if record.overlaps or (queue not in record.readers and record.readers):
                     break
             else:
-                is_free = is_free or (not target.overlaps and target.is_ready_for(queue))
+                if not (is_free or target.overlaps):
+                    writer = target.writer
+                    is_free = not target.readers and writer is not None and writer.queue is queue
+                    is_free = is_free or target.is_ready_for(queue)
                 if is_free and queue.is_usable:
                     entered = Submission()
                     entered.queue = queue

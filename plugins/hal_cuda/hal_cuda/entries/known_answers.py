@@ -24,7 +24,8 @@ Solver = Callable[[Sequence[Any]], Any]
 
 _BATCH = 2
 _OUTPUTS = 64
-_OUTPUTS_FOR_WEIGHTS = 576  # They are the terms of its sums, which kernels split only when long.
+# They are the terms of its sums, which kernels split only when long, and some into a hundred parts.
+_OUTPUTS_FOR_WEIGHTS = (576, 16384)
 _CHANNELS = 64
 _GROUPS = 16
 _MOST_ELEMENTS = 1 << 21  # Of one image, which long strides would make huge.
@@ -49,8 +50,10 @@ def samples(problem: ConvProblem, order: Sequence[int]) -> Iterator[ConvProblem]
     units = (_GROUPS, _CHANNELS, _CHANNELS)
     # Remainders are kept, since kernels go by what divides the counts.
     few = tuple(min(count, unit + count % unit) for count, unit in zip(own, units, strict=True))
-    for counts in dict.fromkeys((few, own)):
-        yield _resized(problem, order, *counts)
+    for_weights = problem.direction is Direction.BACKWARD_WEIGHTS
+    for outputs in _OUTPUTS_FOR_WEIGHTS if for_weights else (_OUTPUTS,):
+        for counts in dict.fromkeys((few, own)):
+            yield _resized(problem, order, outputs, *counts)
 
 
 def examine(sample: ConvProblem, solve: Solver) -> Findings:
@@ -85,7 +88,12 @@ def broken_promise(entry: Entry, options: Options, findings: Findings) -> str | 
 
 
 def _resized(
-    problem: ConvProblem, order: Sequence[int], groups: int, channels: int, filters: int
+    problem: ConvProblem,
+    order: Sequence[int],
+    outputs: int,
+    groups: int,
+    channels: int,
+    filters: int,
 ) -> ConvProblem:
     """Keep the types, the window and the epilogue. Sizes of images and options play no part."""
 
@@ -94,7 +102,6 @@ def _resized(
         return TensorSpec(shape=shape, strides=strides, dtype=like.dtype, alignment=MAX_ALIGNMENT)
 
     sizes, taps = problem.x.shape[2:], problem.w.shape[2:]
-    outputs = _OUTPUTS_FOR_WEIGHTS if problem.direction is Direction.BACKWARD_WEIGHTS else _OUTPUTS
     root = 1 / max(sum(size > 1 for size in sizes), 1)
     side = round(outputs**root)
     longest = math.ceil((_MOST_ELEMENTS / (groups * channels)) ** root)
