@@ -15,6 +15,13 @@ PUBLIC = """
     device_from_config device_info devices from_dlpack lease leases log_softmax matmul max_pool
     multiply operation options pad_down pad_up plan select_device softmax softmax_backward
     write_trace
+    Linear acos acosh argmax argmin asin asinh astype atan atan2 atanh attention bitwise_and
+    bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor broadcast_to ceil
+    clip concat copysign cos cosh cumulative_sum divide equal erf exp expm1 floor floor_divide
+    greater greater_equal group_norm hypot isfinite isinf isnan layer_norm less less_equal linear
+    log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor maximum mean
+    minimum negative not_equal pad positive prod reciprocal remainder resize rms_norm rsqrt scatter
+    sign signbit sin sinh sqrt square stack subtract take take_along_axis tan tanh trunc var where
 """
 CONTRACT = """
     Activation ArgumentError BackendError BackendUnavailableError BoundedCache Buffer
@@ -27,6 +34,9 @@ CONTRACT = """
     cache_directory cached_code ceil_div channels_last_order dense_strides hookimpl pad_down pad_up
     write_cache_file
     Call DECOMPOSED Form Operation Place Rewrite Role Steps
+    AttentionProblem ConcatProblem Expression GatherProblem GroupNormProblem LinearProblem
+    MapProblem Node NormProblem NumberSpec PadProblem ReduceProblem Reduction ResizeProblem
+    ScanProblem ScatterProblem Value VarianceProblem
 """
 
 
@@ -54,3 +64,9 @@ def test_rounding_helpers():
     assert (hal_core.pad_up(129, 128), hal_core.pad_down(255, 128)) == (256, 128)
     with pytest.raises(hal_core.ArgumentError, match="at least 1"):
         hal_core.pad_up(1, 0)
+
+
+def test_names_of_builtins_are_there_but_not_imported_with_a_star():
+    assert set(dir(hal_core)) - set(hal_core.__all__) == {
+        *["abs", "all", "any", "max", "min", "pow", "round", "sum"]
+    }

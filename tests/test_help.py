@@ -19,7 +19,7 @@ WITH_EXAMPLES = """
 
 
 def public():
-    for name in hal.__all__:
+    for name in dir(hal):
         value = getattr(hal, name)
         if getattr(value, "__module__", "").startswith("hal_core"):
             yield name, value

@@ -5,7 +5,7 @@ import importlib.util
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-SEAM = "hal_core.runtime.tensors.tensor", "hal_core.runtime.tensor_methods"
+SEAM = "hal_core.runtime.tensors.tensor", "hal_core.ops.tensor_methods"
 
 
 def module_of(path):

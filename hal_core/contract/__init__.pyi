@@ -35,6 +35,7 @@ from .errors import (
     UnsupportedError as UnsupportedError,
     WaitTimeoutError as WaitTimeoutError,
 )
+from .expression import Expression as Expression, Node as Node, Value as Value
 from .forms import Form as Form, Place as Place, Rewrite as Rewrite, Steps as Steps
 from .hookspecs import hookimpl as hookimpl
 from .launch import (
@@ -46,6 +47,19 @@ from .launch import (
     pad_down as pad_down,
     pad_up as pad_up,
 )
+from .operations.attention import AttentionProblem as AttentionProblem
+from .operations.concat import ConcatProblem as ConcatProblem
+from .operations.gather import GatherProblem as GatherProblem
+from .operations.group_norm import GroupNormProblem as GroupNormProblem
+from .operations.linear import LinearProblem as LinearProblem
+from .operations.map import MapProblem as MapProblem
+from .operations.norm import NormProblem as NormProblem
+from .operations.pad import PadProblem as PadProblem
+from .operations.reduce import ReduceProblem as ReduceProblem, Reduction as Reduction
+from .operations.resize import ResizeProblem as ResizeProblem
+from .operations.scan import ScanProblem as ScanProblem
+from .operations.scatter import ScatterProblem as ScatterProblem
+from .operations.variance import VarianceProblem as VarianceProblem
 from .options import Options as Options
 from .plugin import (
     CONTRACT_VERSION as CONTRACT_VERSION,
@@ -66,6 +80,7 @@ from .problems import (
 )
 from .specs import (
     MAX_ALIGNMENT as MAX_ALIGNMENT,
+    NumberSpec as NumberSpec,
     TensorSpec as TensorSpec,
     channels_last_order as channels_last_order,
     dense_strides as dense_strides,

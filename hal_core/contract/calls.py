@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import itertools
+import math
+import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -60,6 +63,21 @@ class Call:
     def flag(self, value: object, name: str) -> bool:
         """Return the argument `name` as a true bool, or raise."""
         return as_flag(value, f"{self.name}: {name}")
+
+    def real(self, value: object, name: str) -> float:
+        """Return the argument `name` as a finite float, or raise."""
+        if isinstance(value, numbers.Real) and not isinstance(value, bool):
+            with contextlib.suppress(OverflowError):
+                if math.isfinite(value):
+                    return float(value)
+        raise self.error(f"{name} is {value!r}, but must be a finite number.")
+
+    def axis(self, value: object, shape: tuple[int, ...]) -> int:
+        """Return an axis of this shape, counted from 0, or raise."""
+        axis = self.integer(value, "the axis")
+        if not -len(shape) <= axis < len(shape):
+            raise self.error(f"the axis is {axis}, but shape {shape} has {len(shape)} axes.")
+        return axis % len(shape)
 
     def common_float(self, **operands: TensorSpec | None) -> DType:
         """Return the one floating-point type of the operands that are present, or raise."""

@@ -24,6 +24,18 @@ class Place(NamedTuple):
     spec: TensorSpec
     offset: int = 0
     """In bytes."""
+    number: Any = None
+    """The value, if the steps themselves have given a number."""
+
+    def reshaped(self, *shape: int) -> Place:
+        """Return the view of the same elements in another shape, which its strides must allow."""
+        return self._replace(spec=self.spec.reshaped(shape))
+
+    def along(self, axis: int, start: int, size: int) -> Place:
+        """Return the view of a run of one axis."""
+        spec = self.spec
+        shape = (*spec.shape[:axis], size, *spec.shape[axis + 1 :])
+        return self.view(shape, spec.strides, start * spec.strides[axis])
 
     def view(self, shape: Sequence[int], strides: Sequence[int], elements: int = 0) -> Place:
         """Return another view of the memory, which starts that many elements further on."""
@@ -44,6 +56,15 @@ class Steps(Protocol):
 
         Return the place of its output, or a tuple of several: `out`, or else new temporaries.
         """
+
+    def map(self, function: Any, *operands: Any, out: Any = None, dtype: Any = None) -> Any:
+        """Add `function` of each element of places that broadcast, and of numbers.
+
+        It gets a `Value` for each operand, and returns one or several. So does this, as places.
+        """
+
+    def reduce(self, kind: str, function: Any, *operands: Any, axis: Any, out: Any = None) -> Place:
+        """Add a reduction of such a function, or with None of one place. It keeps the axes."""
 
     def temporary(self, spec: TensorSpec) -> Place:
         """Reserve memory for a spec from `TensorSpec.densified`."""

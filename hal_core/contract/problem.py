@@ -21,6 +21,8 @@ class Role(StrEnum):
     """An input that often stays the same, such as weights, so its packed form may be kept."""
     INDEX = "index"
     """An integer input that says where to read or write, so it cannot hold just any value."""
+    NUMBER = "number"
+    """An input that is a NumberSpec."""
     OUTPUT = "output"
 
 

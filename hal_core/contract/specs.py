@@ -153,6 +153,18 @@ class TensorSpec:
         return replace(self, strides=tuple(span if size == 1 else step for size, step in steps))
 
 
+@dataclass(frozen=True, kw_only=True)
+class NumberSpec(TensorSpec):
+    """An operand that is one number, new in each run: its buffer's `handle`, a NumPy scalar.
+
+    It lies in no device's memory, so pass it to the kernel as an argument. It is never a half type.
+    """
+
+    shape: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    alignment: int = MAX_ALIGNMENT
+
+
 def reshaped_strides(spec: TensorSpec, shape: tuple[int, ...]) -> tuple[int, ...] | None:
     """Return the strides that show the same elements in `shape`; None if that takes a copy."""
     if spec.size == 0 or spec.is_contiguous:

@@ -54,7 +54,7 @@ def conv(
             (O, ..., C / groups). Strides say how memory lies, and channels last is the fastest.
         flip: True convolution, with the kernel reversed. The default is cross-correlation.
         residual: Added before the activation. It has the output's shape.
-        activation: "relu", "relu6", "sigmoid", "tanh", "silu", "gelu" (by erf) or "hardswish".
+        activation: "relu", "relu6", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh" or "hardswish".
         out: Where to write the result. It must not overlap an input.
         stream: Where the work is queued; by default the device's current stream.
 

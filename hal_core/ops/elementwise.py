@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import numbers
 from typing import Any
 
 import numpy as np
 
 from hal_core.contract import ArgumentError
+from hal_core.contract._arrays import is_float
 from hal_core.contract.operations.elementwise import ACTIVATE, ADD, COPY, MULTIPLY
+from hal_core.ops.mapping import run_function
+from hal_core.ops.operands import as_tensor, is_number
 from hal_core.planning.dispatch import Operand, Operator
 from hal_core.runtime.stream import Stream
 from hal_core.runtime.tensors.tensor import Tensor
@@ -26,8 +28,8 @@ def add(
     """Return `a + b`.
 
     Args:
-        a: Floating-point data, with any strides.
-        b: Data of the same type, or a number. The shapes broadcast, as in NumPy.
+        a: Data of any type, with any strides, or a number.
+        b: The same. Shapes broadcast, and types are promoted.
         out: Where to write the result. It may be exactly an input.
         stream: Where the work is queued; by default the device's current stream.
 
@@ -51,8 +53,8 @@ def multiply(
     """Return `a * b`, element by element.
 
     Args:
-        a: Floating-point data, with any strides.
-        b: Data of the same type, or a number. The shapes broadcast, as in NumPy.
+        a: Data of any type, with any strides, or a number.
+        b: The same. Shapes broadcast, and types are promoted.
         out: Where to write the result. It may be exactly an input.
         stream: Where the work is queued; by default the device's current stream.
 
@@ -73,7 +75,7 @@ def activate(
 
     Args:
         x: Floating-point data, with any strides.
-        name: "relu", "relu6", "sigmoid", "tanh", "silu", "gelu" (by erf) or "hardswish".
+        name: "relu", "relu6", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh" or "hardswish".
         out: Where to write the result. It may be exactly an input.
         stream: Where the work is queued; by default the device's current stream.
 
@@ -120,17 +122,16 @@ def copy(
 
 
 def _binary(tensors: Operator, number: Operator, a: Any, b: Any, out: Any, stream: Any) -> Tensor:
-    if type(b) is Tensor or not _is_number(b):
+    name = tensors.operation.name
+    if type(a) is not Tensor and is_number(a) and not is_number(b):
+        a, b = b, a
+    if type(b) is Tensor or not is_number(b):
         return tensors.run((a, b), (), out, stream)
+    a = as_tensor(np.asarray(a) if type(a) in (bool, int, float) else a, f"{name}: a", stream)
+    if not is_float(a.dtype):
+        return run_function(name, (a, b), out, stream)
     try:
         # As text, because 0.0 equals -0.0 and NaN equals nothing.
         return number.run((a, None), (repr(float(b)),), out, stream)
     except OverflowError:
-        name = number.operation.name
         raise ArgumentError(f"{name}: b is too large for any floating-point type.") from None
-
-
-def _is_number(value: object) -> bool:
-    if isinstance(value, numbers.Real):
-        return True
-    return isinstance(value, np.generic) and value.dtype.name == "bfloat16"

@@ -42,7 +42,7 @@ class Conv:
             weights (O, C / groups, ...); with "channels_last" ("NHWC") they are (N, ..., C) and
             (O, ..., C / groups). Strides say how memory lies, and channels last is the fastest.
         flip: True convolution, with the kernel reversed. The default is cross-correlation.
-        activation: "relu", "relu6", "sigmoid", "tanh", "silu", "gelu" (by erf) or "hardswish".
+        activation: "relu", "relu6", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh" or "hardswish".
         stream: Where the snapshot is queued; by default the device's current stream.
 
     Raises:

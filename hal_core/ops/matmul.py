@@ -25,7 +25,7 @@ def matmul(
         a: (..., M, K) or (K,), of a floating-point type, with any strides.
         b: (..., K, N) or (K,), of the same type. The batch axes broadcast.
         bias: One value for each of the N columns. It may be float32 beside half precision.
-        activation: "relu", "relu6", "sigmoid", "tanh", "silu", "gelu" (by erf) or "hardswish".
+        activation: "relu", "relu6", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh" or "hardswish".
         out: Where to write the result. It must not overlap an input.
         stream: Where the work is queued; by default the device's current stream.
 

@@ -111,7 +111,12 @@ def _part(problem: Problem, axes: Axes, size: int, step: int) -> Problem:
             shape=(*spec.shape[:axis], size, *spec.shape[axis + 1 :]),
             alignment=alignment_of(spec.alignment | step * spec.byte_strides[axis]),
         )
-    return replace(problem, **changes)
+    return _with(problem, changes)
+
+
+def _with(problem: Problem, specs: Mapping[str, TensorSpec]) -> Problem:
+    named = zip(problem.roles, problem.operands, strict=True)
+    return problem.with_operands([specs.get(name, spec) for name, spec in named])
 
 
 def _largest_divisor(number: int, most: int) -> int:
@@ -128,7 +133,7 @@ def _in_parts(problem: Problem, axes: Axes, size: int) -> Form:
     summed: dict[str, Any] = {name: s.densified() for name, s in _summed(problem, axes).items()}
     length = _length(problem, axes)
     inner, last = (
-        replace(_part(problem, axes, count, size), **summed) for count in (size, length % size)
+        _with(_part(problem, axes, count, size), summed) for count in (size, length % size)
     )
 
     def steps(steps: Composition, *operands: Any) -> None:

@@ -58,7 +58,7 @@ def prepare(name: str, form: Form, outputs: list[Layout], options: Options) -> P
 def _choose(search: Search) -> tuple[EntryCandidate | None, str]:
     problem, options = search.problem, search.options
     if problem is None:
-        return search.best(), "the sum has no terms"
+        return search.best(), "it needs no entry of its own"
     if options.entry is not None:
         return search.named(options.entry), "it was forced by the entry option"
     stored = store.winner(search.device, problem)

@@ -6,15 +6,32 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from hal_core import contract
-from hal_core.contract import Call, Entry, Form, Packing, Place, Problem, Role, Run, TensorSpec
+from hal_core.contract import (
+    Buffer,
+    Call,
+    Entry,
+    Form,
+    NumberSpec,
+    Operation,
+    Packing,
+    Place,
+    Problem,
+    Role,
+    Run,
+    TensorSpec,
+)
 from hal_core.contract.forms import Specs
+from hal_core.contract.operations.map import map_operation
+from hal_core.contract.operations.reduce import reduce_operation
 from hal_core.discovery.operations import find_operation
 
 Pick: TypeAlias = Callable[[Form], Entry]
 """Returns the best entry for a part of the work, or raises UnsupportedError."""
 
-_SCRATCH, _PACKED = -1, -2
+_SCRATCH, _PACKED, _NUMBER = -1, -2, -3
 _SPACING = 256
 
 
@@ -66,13 +83,23 @@ class Composition:
 
     def call(self, operation: str, /, *args: Any, out: Any = None, **keywords: Any) -> Any:
         found = find_operation(operation)
-        inputs, parameters = found.bind(args, keywords)
+        return self._call(found, *found.bind(args, keywords), out)
+
+    def map(self, function: Any, *operands: Any, out: Any = None, dtype: Any = None) -> Any:
+        parameters = {"function": function, "dtype": dtype}
+        return self._call(map_operation(len(operands)), _places(operands, out), parameters, out)
+
+    def reduce(self, kind: str, function: Any, *operands: Any, axis: Any, out: Any = None) -> Any:
+        parameters = {"kind": kind, "function": function, "axis": axis}
+        return self._call(reduce_operation(len(operands)), _places(operands, out), parameters, out)
+
+    def _call(self, found: Operation, inputs: Sequence[Any], parameters: Any, out: Any) -> Any:
         outs = [out] if isinstance(out, Place) else list(out or ())
         call = Call(found.name, [place.spec for place in outs])
         form = found.state(call, [place and place.spec for place in inputs], parameters)
         outs = outs or [self.temporary(spec) for spec in call.outputs]
         if form.given:
-            self._add(self._pick(form), [*inputs, *outs], repr((operation, inputs, outs)))
+            self._add(self._pick(form), [*inputs, *outs], repr((found.name, inputs, outs)))
         return outs[0] if len(outs) == 1 else tuple(outs)
 
     def temporary(self, spec: TensorSpec, area: int = _SCRATCH) -> Place:
@@ -164,16 +191,34 @@ class Composition:
             self._parts.append(_Part(entry, places, (_SCRATCH, 0) if nbytes else None))
 
 
+def _places(operands: Sequence[Any], out: Any) -> list[Place]:
+    """Give numbers places. A Python float is float32 unless float64 data is at hand."""
+    places = [place for place in (*operands, out) if isinstance(place, Place)]
+    real = np.float64 if any(place.spec.dtype == np.float64 for place in places) else np.float32
+
+    def place_of(number: Any) -> Place:
+        value = real(number) if type(number) is float else np.asarray(number)[()]
+        return Place(_NUMBER, NumberSpec(dtype=value.dtype), number=value)
+
+    return [operand if isinstance(operand, Place) else place_of(operand) for operand in operands]
+
+
 def _link(parts: Sequence[_Part], numbers: dict[int, int]) -> Run:
     """Build the parts. `numbers` says which buffer an area is, where that is not its own number."""
     runs = {build: build() for build in dict.fromkeys(part.entry.build for part in parts)}
     linked = []
+    constants: list[Buffer] = []
     for entry, places, workspace in parts:
         spots = [*(place and (place.area, place.offset) for place in places), workspace]
+        # Numbers are further areas, after the buffers' own.
+        for number, place in enumerate(places):
+            if place and place.area == _NUMBER:
+                constants.insert(0, Buffer(handle=place.number))
+                spots[number] = _NUMBER + 1 - len(constants), 0
         linked.append((runs[entry.build], [s and (numbers.get(s[0], s[0]), s[1]) for s in spots]))
 
     def run(stream: Any, buffers: Sequence[Any], workspace: Any) -> None:
-        areas = (*buffers, workspace)  # The scratch area is number -1.
+        areas: Any = (*buffers, *constants, None, workspace)  # Negative numbers count from the end.
         for inner, spots in linked:
             found = [
                 None if spot is None else areas[spot[0]].at(spot[1]) if spot[1] else areas[spot[0]]

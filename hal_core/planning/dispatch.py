@@ -145,7 +145,9 @@ class Operator:
         layouts = [
             None if tensor is None else view_of(tensor).layout for tensor in (*inputs, *outs)
         ]
-        (first, device), *others = ((n, x.device) for n, x in zip(names, layouts, strict=True) if x)
+        (first, device), *others = (
+            (n, x.device) for n, x in zip(names, layouts, strict=True) if x and x.device
+        )
         specs: list[Any] = [layout and layout.spec for layout in layouts]
         alignment = min(device.context.alignment, MAX_ALIGNMENT)
         call = Call(operation.name, specs[len(inputs) :], alignment, self._packs_once)

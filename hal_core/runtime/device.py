@@ -29,7 +29,7 @@ from hal_core.runtime.streams.state import STREAMS, StreamState, new_stream, str
 from hal_core.runtime.streams.waiting import deadline_after, wait_for_device
 from hal_core.runtime.tensors.foreign import wrap_pointer
 from hal_core.runtime.tensors.layout import dense_layout
-from hal_core.runtime.tensors.tensor import Tensor
+from hal_core.runtime.tensors.tensor import Tensor, above
 from hal_core.runtime.tensors.view import new_view
 
 
@@ -234,6 +234,74 @@ class Device:
         """
         layout = dense_layout(device_state(self), as_shape(shape), as_dtype(dtype))
         return Tensor(on_device.zeros(layout, self._stream(stream)))
+
+    def ones(
+        self, shape: int | Sequence[int], dtype: Any = "float32", *, stream: Stream | None = None
+    ) -> Tensor:
+        """Allocate a tensor of ones.
+
+        Args:
+            shape: Its sizes.
+            dtype: Its type.
+            stream: Where the filling is queued; by default the current stream.
+
+        Returns:
+            A contiguous tensor.
+
+        Raises:
+            ArgumentError: The shape or the type is invalid, or cannot hold a value.
+        """
+        return self.full(shape, 1, dtype, stream=stream)
+
+    def full(
+        self,
+        shape: int | Sequence[int],
+        value: float,
+        dtype: Any = None,
+        *,
+        stream: Stream | None = None,
+    ) -> Tensor:
+        """Allocate a tensor of one number.
+
+        Args:
+            shape: Its sizes.
+            value: The number.
+            dtype: By default bool, int64 or float32, as the number is.
+            stream: Where the filling is queued; by default the current stream.
+
+        Returns:
+            A contiguous tensor.
+
+        Raises:
+            ArgumentError: The shape or the type is invalid, or cannot hold a value.
+        """
+        return above.filling.full(self, shape, value, dtype, stream)
+
+    def arange(
+        self,
+        start: float,
+        stop: float | None = None,
+        step: float = 1,
+        dtype: Any = None,
+        *,
+        stream: Stream | None = None,
+    ) -> Tensor:
+        """Allocate evenly spaced numbers, as `range` gives them.
+
+        Args:
+            start: The first number; without `stop`, it is that, and the first is 0.
+            stop: The end, which is left out.
+            step: The spacing.
+            dtype: By default int64, or float32 if any of those is a float.
+            stream: Where the filling is queued; by default the current stream.
+
+        Returns:
+            A contiguous tensor.
+
+        Raises:
+            ArgumentError: The shape or the type is invalid, or cannot hold a value.
+        """
+        return above.filling.arange(self, (start, stop, step), dtype, stream)
 
     def pinned(self, shape: int | Sequence[int], dtype: Any = "float32") -> Tensor:
         """Allocate host memory that this device can copy while it does other work.

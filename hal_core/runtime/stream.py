@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from hal_core.contract import ArgumentError, CaptureError, WaitTimeoutError
 from hal_core.contract._recovery import Scope, recovering
+from hal_core.runtime.copies.faults import with_checks
 from hal_core.runtime.engine.device_state import DeviceState
 from hal_core.runtime.engine.ordering import Submission
 from hal_core.runtime.engine.profiling import ProfileRecord, Stamp
@@ -389,6 +390,9 @@ class Graph:
             return Event(device, None)
         step, accesses = recording.replay, recording.accesses
         reads, writes = accesses.reads_after(step.label), tuple(accesses.writes)
+        if recording.faults:
+            step, copies = with_checks(step, recording.faults, state)
+            writes += (copies.record,)
         return Event(device, [state.run_now(step, (), reads, writes)])
 
     def close(self) -> None:

@@ -24,6 +24,8 @@ class Activation(StrEnum):
     SILU = "silu"
     GELU = "gelu"
     HARDSWISH = "hardswish"
+    GELU_TANH = "gelu_tanh"
+    """Since contract version 2."""
 
 
 def activate(x: Array, activation: Activation | str | None) -> Array:
@@ -45,9 +47,16 @@ def activate(x: Array, activation: Activation | str | None) -> Array:
                 result = x / (1 + np.exp(-x))
             case Activation.GELU:
                 result = x / 2 * np.vectorize(math.erfc, otypes=[np.float64])(-x / math.sqrt(2))
+            case Activation.GELU_TANH:
+                result = x / (1 + np.exp(-math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)))
             case Activation.HARDSWISH:
                 result = x * np.clip(x + 3, 0, 6) / 6
     return np.asarray(result)
+
+
+def version_with(activation: Activation | None) -> int:
+    """Return the oldest contract that has an activation."""
+    return 2 if activation == Activation.GELU_TANH else 1
 
 
 def as_activation(call: Call, name: Any, *, optional: bool = True) -> Activation | None:

@@ -78,6 +78,10 @@ class ConvProblem(Problem):
             output: Role.OUTPUT
         }
 
+    @property
+    def contract_version(self) -> int:
+        return epilogue.version_with(self.activation)
+
     def reference(self, *inputs: Any) -> Array:
         names = ("stride", "padding", "dilation", "groups", "flip")
         geometry = {name: getattr(self, name) for name in names}

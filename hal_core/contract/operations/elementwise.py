@@ -9,11 +9,14 @@ from functools import partial
 from typing import Any
 
 from hal_core.contract._arrays import Array, as_dtype, is_float, is_half, np, wide
+from hal_core.contract._promotion import computed_in
 from hal_core.contract.calls import Call, Operation
+from hal_core.contract.expression import Value, apply, expression_of, trace
 from hal_core.contract.forms import CONTIGUOUS, WIDEN, Form, Rewrite
-from hal_core.contract.operations._epilogue import Activation, activate, as_activation
+from hal_core.contract.operations._epilogue import Activation, activate, as_activation, version_with
+from hal_core.contract.operations.map import MapProblem, describe_function
 from hal_core.contract.problem import Problem, Role
-from hal_core.contract.specs import TensorSpec
+from hal_core.contract.specs import NumberSpec, TensorSpec
 from hal_core.contract.toolkit.axes import merge_axes
 
 
@@ -59,6 +62,10 @@ class ElementwiseProblem(Problem):
     def divisible(self) -> Sequence[Mapping[str, int]]:
         return [dict.fromkeys(self.roles, axis) for axis in range(self.y.ndim)]
 
+    @property
+    def contract_version(self) -> int:
+        return version_with(self.activation)
+
     def reference(self, *inputs: Any) -> Array:
         a, b = inputs
         results: dict[ElementwiseKind, Callable[[], Array]] = {
@@ -68,6 +75,22 @@ class ElementwiseProblem(Problem):
             ElementwiseKind.ACTIVATE: lambda: activate(a, self.activation),
         }
         return results[self.kind]()
+
+    def as_map(self) -> MapProblem:
+        """Return the same work as a map. Its buffers are a, then any b or scalar, and y."""
+        a, dtype = self.a, computed_in(self.y.dtype)
+        b = self.b or (None if self.scalar is None else NumberSpec(dtype=dtype))
+        inputs = (a, b) if b else (a,)
+
+        def function(*operands: Value) -> Value:
+            if self.kind is ElementwiseKind.COPY:
+                return operands[0].astype(dtype)
+            return apply(str(self.activation or self.kind), *operands)
+
+        expression = expression_of(trace(function, [spec.dtype for spec in inputs]))
+        return MapProblem(
+            expression=expression, inputs=inputs, results=(self.y,), options=self.options
+        )
 
     def tolerance(self, name: str) -> float:
         # Into a half type, a wide one may be rounded twice, by way of float32.
@@ -100,6 +123,8 @@ def _binary(
 ) -> Form:
     if (b is None) == (scalar is None):
         raise call.error("b must be a tensor, a NumPy array, another DLPack object or a number.")
+    if b and not (a.dtype == b.dtype and is_float(a.dtype)):
+        return Form(describe_function(str(kind), call, a=a, b=b))
     dtype = call.common_float(a=a, b=b)
     shape = call.broadcast(a.shape, b.shape if b else (), "the shapes")
     y = call.output(shape, dtype, next((x.order for x in (a, b) if x and x.shape == shape), None))

@@ -40,6 +40,10 @@ class MatmulProblem(Problem):
     def divisible(self) -> Sequence[Mapping[str, int]]:
         return {"a": 0, "b": 0, "y": 0}, {"a": 1, "y": 1}, {"b": 2, "bias": 0, "y": 2}
 
+    @property
+    def contract_version(self) -> int:
+        return epilogue.version_with(self.activation)
+
     def reference(self, *inputs: Any) -> Array:
         return matmul(*inputs, activation=self.activation)
 

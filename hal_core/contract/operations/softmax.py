@@ -48,14 +48,12 @@ class SoftmaxProblem(Problem):
 def _describe(call: Call, axis: Any, log: Any, **inputs: TensorSpec) -> Form:
     dtype, x, dy = call.common_float(**inputs), next(iter(inputs.values())), inputs.get("dy")
     shape, order = x.shape, x.order
-    axis, log = call.integer(axis, "the axis"), call.flag(log, "log")
-    if not -x.ndim <= axis < x.ndim:
-        raise call.error(f"the axis is {axis}, but shape {shape} has {x.ndim} axes.")
+    axis, log = call.axis(axis, shape), call.flag(log, "log")
     if dy and dy.shape != shape:
         raise call.error(f"y has shape {shape}, but dy has {dy.shape}.")
     y = call.output(shape, dtype, order)
     staged = [s and (s if s.is_dense(order) else s.densified(order)) for s in (x, dy, y)]
-    sizes, place = [shape[other] for other in order], order.index(axis % x.ndim)
+    sizes, place = [shape[other] for other in order], order.index(axis)
     folded = (math.prod(sizes[:place]), sizes[place], math.prod(sizes[place + 1 :]))
     specs: Any = [s and replace(s, shape=folded, strides=dense_strides(folded)) for s in staged]
     return Form(SoftmaxProblem(x=specs[0], dy=specs[1], y=specs[2], log=log), staged)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hal_core.contract import Buffer, NativeStream, OutOfMemoryError, TensorSpec
+from hal_core.contract import Buffer, NativeStream, NumberSpec, OutOfMemoryError, TensorSpec
 from hal_core.contract._arguments import require_host_room
 from hal_core.runtime.engine.device_state import ABANDONED_WORK
 
@@ -25,6 +25,8 @@ def host_mirror(spec: TensorSpec) -> tuple[NDArray[Any], NDArray[Any]]:
 
 def fetch(stream: NativeStream, buffer: Buffer, spec: TensorSpec) -> NDArray[Any]:
     """Wait for an operand, and return a copy."""
+    if isinstance(spec, NumberSpec):
+        return np.asarray(buffer.handle)
     span, view = host_mirror(spec)
     stream.copy_to_host(span.ctypes.data, buffer.at(spec.extent[0]), span.size)
     _drain(stream, span)

@@ -10,7 +10,7 @@ import itertools
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -126,7 +126,7 @@ class Submission:
     label: str
     keep: Any
     """The step, its buffers, the records that it reads, and then each that it writes."""
-    causes: tuple[Submission, ...]
+    causes: tuple[Submission | Verdict, ...]
     """The writers of its inputs, whose failures it inherits."""
     event: NativeEvent | None
     done: bool
@@ -167,6 +167,23 @@ class Submission:
             return  # Losing a device ends its submissions; those who use it are told.
         if reached:
             retire(self)
+
+
+class Verdict:
+    """Stands among a submission's causes for a failure that shows only in its results."""
+
+    done = True
+
+    def __init__(self, submission: Submission, judge: Callable[[], Exception | None]) -> None:
+        self._submission, self._judge = submission, judge
+
+    @property
+    def failure(self) -> Failure | None:
+        """Asked for as the submission retires."""
+        submission = self._submission
+        if submission.failure is None and (error := self._judge()):
+            submission.queue.report_later(submission.number, submission.fail(error))
+        return submission.failure
 
 
 def new_submission(queue: Timeline, number: int, label: str, keep: Any) -> Submission:
@@ -314,7 +331,7 @@ def _settle_causes(submission: Submission) -> Submission | None:
     """Inherit its causes' first failure, or return one that has ended but is not yet retired."""
     inherited = None
     for cause in submission.causes:
-        if not cause.done:
+        if not cause.done and isinstance(cause, Submission):
             return cause
         inherited = inherited or cause.failure
     if inherited is not None:

@@ -29,7 +29,7 @@ class WorkspaceError(contract.OutOfMemoryError):
 class Step:
     """Something ready to be submitted any number of times."""
 
-    __slots__ = ("entry", "label", "name", "run", "workspace_bytes")
+    __slots__ = ("entry", "label", "name", "run", "verdict", "workspace_bytes")
 
     def __init__(self, name: str, entry: str, run: contract.Run, workspace_bytes: int = 0) -> None:
         self.name = name
@@ -37,6 +37,8 @@ class Step:
         self.label = f"{name} ({entry})"
         self.run = run
         self.workspace_bytes = workspace_bytes
+        self.verdict: Callable[[], Exception | None] | None = None
+        """Says, once the work has ended, why it failed. Only `Queue.submit` heeds it."""
 
 
 MARKER = Step("marker", "core:marker", lambda stream, buffers, workspace: None)
@@ -97,6 +99,8 @@ class Queue(Timeline):
                             submission = ordering.new_submission(self, self.count, step.label, keep)
                             self.pending.append(submission)
                             ordering.publish(submission, reads, writes)
+                            if step.verdict:
+                                submission.causes += (ordering.Verdict(submission, step.verdict),)
                     if submission is not None:
                         self.run(submission, waits, step, buffers, workspace)
                         return submission

@@ -50,6 +50,8 @@ class Recording:
         self.calls: list[Call] = []
         self.accesses = Accesses()
         self.held: list[object] = []
+        self.faults: list[tuple[str, View]] = []
+        """Operations with their fault words, which each replay fetches."""
         self.replay = MARKER
         self._queue = queue
         self._temporaries: dict[Block, Allocation] = {}
@@ -83,6 +85,7 @@ class Recording:
     def include(self, other: Recording) -> None:
         """Record a replay of another graph."""
         self.calls += other.calls
+        self.faults += other.faults
         self.held.append(other)
         self.accesses.include(other.accesses)
 

@@ -11,8 +11,13 @@ from hal_core.contract._arguments import as_integer, as_integers, as_shape
 Sizes: TypeAlias = tuple[int, ...]
 
 
-class _OutOfRangeError(ArgumentError, IndexError):
+class OutOfRangeError(ArgumentError, IndexError):
     """An IndexError too, as in NumPy."""
+
+
+def is_array(item: object) -> bool:
+    """Say whether a part of an index lists places, so that it selects a copy and no view."""
+    return isinstance(item, list | tuple | range) or hasattr(item, "__dlpack__")
 
 
 def indexed(spec: TensorSpec, index: Any) -> tuple[Sizes, Sizes, int]:
@@ -21,7 +26,7 @@ def indexed(spec: TensorSpec, index: Any) -> tuple[Sizes, Sizes, int]:
     gaps = [place for place, item in enumerate(items) if item is Ellipsis]
     spare = spec.ndim - sum(item is not None and item is not Ellipsis for item in items)
     if len(gaps) > 1 or spare < 0:
-        raise _OutOfRangeError(f"{index!r} has too many parts for a tensor of shape {spec.shape}.")
+        raise OutOfRangeError(f"{index!r} has too many parts for a tensor of shape {spec.shape}.")
     gap = gaps[0] if gaps else len(items)
     items[gap : gap + 1] = [slice(None)] * spare
     axes = zip(spec.shape, spec.strides, strict=True)
@@ -43,7 +48,7 @@ def indexed(spec: TensorSpec, index: Any) -> tuple[Sizes, Sizes, int]:
         else:
             place = as_integer(item, "An index that is no slice, None or `...`")
             if not -size <= place < size:
-                raise _OutOfRangeError(f"Index {place} is outside an axis of size {size}.")
+                raise OutOfRangeError(f"Index {place} is outside an axis of size {size}.")
             offset += stride * (place % size)
     return as_shape(shape), tuple(strides), 0 if 0 in shape else offset
 

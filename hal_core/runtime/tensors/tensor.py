@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -16,17 +17,58 @@ from hal_core.runtime.tensors.view import View
 
 # The core's one import from a higher floor: a tensor's methods run work.
 if TYPE_CHECKING:
-    from hal_core.runtime import tensor_methods as above
-    from hal_core.runtime.tensor_methods import Device, Event, Stream
+    from hal_core.ops import tensor_methods as above
+    from hal_core.ops.tensor_methods import Device, Event, Stream
 else:
-    above = LazyModule("hal_core.runtime.tensor_methods")
+    above = LazyModule("hal_core.ops.tensor_methods")
+
+
+__all__ = ["Tensor", "above", "view_of"]
+
+
+class _NotOneError(ArgumentError, TypeError):
+    """A TypeError too, as `float` of a list is."""
+
+
+def _operators(name: str) -> tuple[Any, Any, Any]:
+    """Return an operator's three methods: plain, reflected and in place."""
+    return (
+        lambda self, other: above.operate(name, self, other),
+        lambda self, other: above.operate(name, other, self),
+        lambda self, other: above.operate(name, self, other, out=self),
+    )
+
+
+def _reduction(name: str) -> Any:
+    def method(self: Tensor, *args: Any, **keywords: Any) -> Any:
+        function = getattr(above.reductions, name)
+        # `numpy.sum(t)` calls this too, with `out`, and must give an array.
+        if "out" in keywords and not isinstance(keywords["out"], Tensor):
+            return getattr(self.numpy(), name)(*args, **keywords)
+        return function(self, *args, **keywords)
+
+    method.__name__, method.__qualname__ = name, f"Tensor.{name}"
+    method.__doc__ = f"""Do `hal.{name}`.
+
+        Args:
+            *args: Its arguments after the first.
+            **keywords: Its keyword arguments.
+
+        Returns:
+            Its result.
+        """
+    return method
 
 
 class Tensor:
     """An array on a device, made by the device, an operation or `from_dlpack`.
 
     Indexing with integers, slices, `None` and `...` gives a view, as in NumPy. Views share memory,
-    and work on them runs in the order in which it was submitted.
+    and work on them runs in the order in which it was submitted. Integer tensors, arrays and lists
+    index too, and give a copy. `t[index] = value` writes.
+
+    The arithmetic, comparison and bitwise operators and `@` take tensors and numbers. With a NumPy
+    array they give a NumPy array. `==` is elementwise, and the hash goes by identity.
 
     Example:
         >>> x = hal.device("cpu").tensor([[1, 2, 3], [4, 5, 6]])
@@ -167,8 +209,87 @@ class Tensor:
         """A view with the axes reversed."""
         return self.transpose()
 
+    @property
+    def mT(self) -> Tensor:
+        """A view with the last two axes exchanged."""
+        if self.ndim < 2:
+            raise ArgumentError(f"mT needs two axes, but the tensor has shape {self.shape}.")
+        return self.transpose(*range(self.ndim - 2), -1, -2)
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
+        """Do `hal.astype`.
+
+        Args:
+            dtype: The new type.
+            copy: With False, a tensor that has the type already is returned itself.
+
+        Returns:
+            A tensor of that type.
+        """
+        return above.astype(self, dtype, copy=copy)
+
+    def item(self) -> Any:
+        """Wait for its one element.
+
+        Returns:
+            A Python number.
+
+        Raises:
+            ArgumentError: It has another number of elements.
+        """
+        if self.size != 1:
+            raise _NotOneError(f"{self!r} is not one number. Index it, or use `any` or `all`.")
+        return self.numpy().item()
+
+    sum, prod, mean, var = map(_reduction, ("sum", "prod", "mean", "var"))
+    max, min, argmax, argmin = map(_reduction, ("max", "min", "argmax", "argmin"))
+    any, all = map(_reduction, ("any", "all"))
+
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
+    __lt__, __gt__ = _operators("less")[:2]
+    __le__, __ge__ = _operators("less_equal")[:2]
+    __eq__, __ne__ = _operators("equal")[0], _operators("not_equal")[0]
+    __hash__ = object.__hash__
+    __array_priority__ = -1  # Above NumPy's scalars, which count as numbers, and below its arrays.
+
+    def __neg__(self) -> Any:
+        return above.operate("negative", self)
+
+    def __pos__(self) -> Any:
+        return above.operate("positive", self)
+
+    def __abs__(self) -> Any:
+        return above.operate("abs", self)
+
+    def __invert__(self) -> Any:
+        return above.operate("bitwise_invert", self)
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
     def __getitem__(self, index: Any) -> Tensor:
+        items = index if isinstance(index, tuple) else (index,)
+        if any(map(indexing.is_array, items)):
+            return above.subscripts.select(self, items)
         return Tensor(self._view.part(*indexing.indexed(self._view.layout.spec, index)))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        above.subscripts.assign(self, index if isinstance(index, tuple) else (index,), value)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -176,7 +297,9 @@ class Tensor:
         return self.shape[0]
 
     def __bool__(self) -> bool:
-        raise ArgumentError(f"{self!r} has no truth value. Test `numpy()`, or use `is None`.")
+        if self.size != 1:
+            raise ArgumentError(f"{self!r} has no truth value. Use `any`, `all` or `is None`.")
+        return bool(self.item())
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[place] for place in range(len(self)))
@@ -203,10 +326,11 @@ class Tensor:
         return above.exporting.cuda_array_interface(self._view)
 
     def __reduce__(self) -> Any:
-        raise ArgumentError(
-            "A tensor cannot be pickled or copied by the copy module. Use `numpy()` to send it to "
-            "another process, or `hal.copy` for a copy on its device."
-        )
+        # In public terms alone, so that a pickle has no format of ours.
+        return operator.methodcaller("tensor", self.numpy()), (self.device,)
+
+    def __str__(self) -> str:
+        return above.text(self)
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype.name}, device={self.device})"

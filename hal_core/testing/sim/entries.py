@@ -7,7 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from hal_core.contract import BackendError, Buffer, Entry, Problem, Run, TensorSpec, reference
+from hal_core.contract import (
+    BackendError,
+    Buffer,
+    Entry,
+    NumberSpec,
+    Problem,
+    Run,
+    TensorSpec,
+    reference,
+)
 from hal_core.testing.sim.memory import check_range
 from hal_core.testing.sim.streams import SimStream
 
@@ -26,12 +35,16 @@ class _Operand:
         self.strides = spec.byte_strides
 
     def check(self, stream: SimStream, buffer: Buffer) -> None:
+        if isinstance(self.spec, NumberSpec):
+            return
         check_range(stream.card, buffer, self.start, self.stop)
         if buffer.offset % self.spec.alignment:
             raise BackendError(f"{buffer} lacks the alignment of {self.spec.alignment} bytes.")
 
     def view(self, buffer: Buffer) -> reference.Array:
         spec = self.spec
+        if isinstance(spec, NumberSpec):
+            return np.asarray(buffer.handle)
         return np.ndarray(spec.shape, spec.dtype, buffer.handle.data, buffer.offset, self.strides)
 
 
@@ -44,11 +57,9 @@ def _build(problem: Problem) -> Run:
             operand and operand.view(buffer)
             for operand, buffer in zip(operands, buffers, strict=True)
         ]
-        results = reference.solve(problem, arrays[:-count])
+        results = problem.solve(arrays[:-count])
         with np.errstate(all="ignore"):
-            for output, result in zip(
-                arrays[-count:], results if count > 1 else [results], strict=True
-            ):
+            for output, result in zip(arrays[-count:], results, strict=True):
                 np.copyto(output, result, casting="unsafe")
 
     def run(stream: SimStream, buffers: Sequence[Buffer], workspace: Buffer | None) -> None:

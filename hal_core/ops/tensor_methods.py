@@ -7,15 +7,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hal_core.contract import ArgumentError, HalError
+from hal_core.contract._promotion import category
 from hal_core.contract._recovery import recovering
+from hal_core.ops import (
+    elementwise,
+    filling as filling,
+    functions,
+    matmul,
+    reductions as reductions,
+    subscripts as subscripts,
+)
+from hal_core.ops.functions import astype as astype
+from hal_core.ops.operands import is_number
 from hal_core.runtime.copies import assigning, with_host
 from hal_core.runtime.device import Device as Device, device, device_state, facade as facade
 from hal_core.runtime.interop import exporting as exporting, importing
 from hal_core.runtime.stream import Event as Event, Stream as Stream, stream_state
 from hal_core.runtime.streams.state import stream_for
-from hal_core.runtime.tensors.aliasing import check_writable
+from hal_core.runtime.tensors.aliasing import check_writable, is_same_view, overlap
 from hal_core.runtime.tensors.foreign import adopt_array
-from hal_core.runtime.tensors.tensor import Tensor
+from hal_core.runtime.tensors.tensor import Tensor, view_of
 from hal_core.runtime.tensors.view import View
 
 
@@ -78,3 +90,44 @@ def copy_from(destination: View, source: Any, stream: Stream | None) -> Event:
     given = stream_state(stream)
     source = importing.as_source(source, "copy_from: the source", given)
     return Event(*assigning.copy_into(destination, source, given))
+
+
+def operate(name: str, *operands: Any, out: Tensor | None = None) -> Any:
+    """Implement an operator. With a NumPy array, or anything else, the other side decides."""
+    for operand in operands:
+        if type(operand) is not Tensor and (name == "matmul" or not is_number(operand)):
+            return NotImplemented
+    function = _OPERATORS.get(name) or getattr(functions, name)
+    if out is not None and (name == "matmul" or _is_tangled(operands[1], out)):
+        return elementwise.copy(_like(out, function(*operands)), out=out)
+    return function(*operands, out=out)
+
+
+def _is_tangled(other: Any, out: Tensor) -> bool:
+    """Say whether working in place needs a temporary: to narrow the result, or for an overlap."""
+    if type(other) is not Tensor:
+        return False
+    a, b = view_of(other), view_of(out)
+    return other.dtype != out.dtype or (overlap(a, b) and not is_same_view(a, b))
+
+
+def _like(out: Tensor, result: Tensor) -> Tensor:
+    if category(result.dtype) > category(out.dtype):
+        raise ArgumentError(f"The result is {result.dtype}, so it cannot replace {out.dtype} data.")
+    return result
+
+
+def text(tensor: Tensor) -> str:
+    """Implement `str(tensor)`."""
+    try:
+        values = np.array2string(tensor.numpy(), separator=", ", prefix="Tensor(")
+    except HalError as error:
+        return f"{tensor!r}, which cannot be read: {error}"
+    return f"Tensor({values}, dtype={tensor.dtype.name}, device={tensor.device})"
+
+
+_OPERATORS: dict[str, Any] = {
+    "add": elementwise.add,
+    "multiply": elementwise.multiply,
+    "matmul": matmul.matmul,
+}
