@@ -31,11 +31,12 @@ def operation(name: str) -> Callable[..., Any]:
         >>> hal.operation("softmax")(np.zeros(2), axis=0).numpy().tolist()
         [0.5, 0.5]
     """
-    return _function(find_operation(name))
+    return function_of(find_operation(name))
 
 
 @functools.cache
-def _function(defined: Operation) -> Callable[..., Any]:
+def function_of(defined: Operation) -> Callable[..., Any]:
+    """Return the function that runs an operation."""
     operator = functools.cache(functools.partial(Operator, defined))
 
     def function(*args: Any, out: Any = None, stream: Any = None, **keywords: Any) -> Any:

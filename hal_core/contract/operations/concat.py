@@ -12,7 +12,7 @@ from hal_core.contract.calls import Call, Operation
 from hal_core.contract.forms import Place, Steps
 from hal_core.contract.operations._variadic import VariadicProblem, input_names
 from hal_core.contract.operations.gather import without_axis
-from hal_core.contract.operations.reduce import ALL_TYPES
+from hal_core.contract.operations.reduce import SAMPLE_TYPES
 from hal_core.contract.specs import TensorSpec
 
 
@@ -59,7 +59,7 @@ def concat_operation(count: int) -> Operation:
         describe=_describe,
         inputs=input_names(count),
         samples=lambda draw: [{"x0": draw(3, 5, 7), "x1": draw(3, 2, 7), "axis": 1}],
-        types=ALL_TYPES,
+        types=SAMPLE_TYPES,
     )
 
 

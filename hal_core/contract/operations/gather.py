@@ -9,7 +9,7 @@ from typing import Any
 from hal_core.contract._arrays import Array, as_dtype, np
 from hal_core.contract.calls import Call, Operation
 from hal_core.contract.forms import Form, Rewrite, Steps
-from hal_core.contract.operations.reduce import ALL_TYPES, joined
+from hal_core.contract.operations.reduce import SAMPLE_TYPES, joined
 from hal_core.contract.problem import Problem, Role
 from hal_core.contract.specs import TensorSpec
 from hal_core.contract.toolkit.axes import merge_axes
@@ -132,7 +132,7 @@ TAKE = Operation(
         {"x": draw(11, 40), "indices": sample_indices(11, 3, 5), "axis": 0},
         {"x": draw(3, 7, 5), "indices": sample_indices(9, 37, dtype="int32"), "axis": 1},
     ],
-    types=ALL_TYPES,
+    types=SAMPLE_TYPES,
 )
 TAKE_ALONG_AXIS = replace(
     TAKE,

@@ -33,7 +33,8 @@ class MapProblem(VariadicProblem):
     def reference(self, *inputs: Any) -> tuple[Array, ...]:
         shape = self.results[0].shape
         values = self.expression.evaluate(inputs, shape[0])
-        return tuple(np.broadcast_to(value, shape).copy() for value in values)
+        pairs = zip(values, self.results, strict=True)
+        return tuple(np.broadcast_to(value, shape).astype(y.dtype) for value, y in pairs)
 
     @property
     def divisible(self) -> Sequence[Mapping[str, int]]:

@@ -9,7 +9,7 @@ from typing import Any
 from hal_core.contract._arrays import Array, as_dtype, np
 from hal_core.contract.calls import Call, Operation
 from hal_core.contract.forms import Form, Place, Steps
-from hal_core.contract.operations.reduce import ALL_TYPES
+from hal_core.contract.operations.reduce import SAMPLE_TYPES
 from hal_core.contract.problem import Problem, Role
 from hal_core.contract.specs import TensorSpec
 
@@ -127,5 +127,5 @@ PAD = Operation(
         {"x": draw(3, 5), "widths": ((1, 0), (2, 9)), "mode": mode}
         for mode in ("constant", *_SOURCES)
     ],
-    types=ALL_TYPES,
+    types=SAMPLE_TYPES,
 )

@@ -11,8 +11,6 @@ from typing import Any
 
 from hal_core.contract._arguments import as_integers
 from hal_core.contract._arrays import (
-    FLOAT_TYPES,
-    OTHER_TYPES,
     Array,
     DType,
     as_dtype,
@@ -29,7 +27,8 @@ from hal_core.contract.problem import Role
 from hal_core.contract.specs import TensorSpec
 from hal_core.contract.toolkit.axes import merge_axes
 
-ALL_TYPES = FLOAT_TYPES + OTHER_TYPES
+SAMPLE_TYPES = ("float32", "float16", "int8", "bool")
+"""One of each sort, for an operation that takes every type."""
 
 
 class Reduction(StrEnum):
@@ -205,6 +204,9 @@ def _select(
 
 
 def _operation(name: str, describe: Any, *arguments: str | None) -> Operation:
+    def thinned(x: Array) -> Array:
+        return np.where(np.random.default_rng(0).random(x.shape) < 0.5, x, np.zeros((), x.dtype))
+
     several = 1 if name.startswith("arg") else (0, 2)
     return Operation(
         name=name,
@@ -213,9 +215,10 @@ def _operation(name: str, describe: Any, *arguments: str | None) -> Operation:
         samples=lambda draw: [
             {"x": draw(5, 7 if name == "prod" else 37), "axis": -1},
             {"x": draw(3, 4, 2 if name == "prod" else 33), "axis": several, "keepdims": True},
+            {"x": thinned(draw(2, 70)), "axis": 0},
             {"x": draw(2, 3 if name == "prod" else 2500)},
         ],
-        types=ALL_TYPES,
+        types=SAMPLE_TYPES,
     )
 
 

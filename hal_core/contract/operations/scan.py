@@ -11,7 +11,7 @@ from hal_core.contract.calls import Call, Operation
 from hal_core.contract.expression import Expression, expression_of, trace
 from hal_core.contract.forms import Form, Place, Steps
 from hal_core.contract.operations._variadic import VariadicProblem
-from hal_core.contract.operations.reduce import ALL_TYPES, joined, merged_on, sum_type
+from hal_core.contract.operations.reduce import SAMPLE_TYPES, joined, merged_on, sum_type
 from hal_core.contract.problem import Problem, Role
 from hal_core.contract.specs import TensorSpec
 
@@ -67,5 +67,5 @@ CUMULATIVE_SUM = Operation(
     describe=_describe,
     inputs=("x",),
     samples=lambda draw: [{"x": draw(3, 37, 5), "axis": 1}, {"x": draw(2500)}],
-    types=ALL_TYPES,
+    types=SAMPLE_TYPES,
 )

@@ -11,7 +11,7 @@ from hal_core.contract._promotion import computed_in
 from hal_core.contract.calls import Call, Operation
 from hal_core.contract.forms import Form, Place, Rewrite, Steps
 from hal_core.contract.operations.gather import in_range, sample_indices, staged_indices
-from hal_core.contract.operations.reduce import ALL_TYPES, joined, merged_on
+from hal_core.contract.operations.reduce import SAMPLE_TYPES, joined, merged_on
 from hal_core.contract.problem import Problem, Role
 from hal_core.contract.specs import TensorSpec
 
@@ -133,6 +133,6 @@ SCATTER = Operation(
     describe=_describe,
     inputs=("x", "indices", "updates"),
     samples=_samples,
-    types=ALL_TYPES,
+    types=SAMPLE_TYPES,
     in_place=True,
 )

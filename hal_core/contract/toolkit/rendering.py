@@ -9,10 +9,20 @@ from dataclasses import dataclass, field
 from hal_core.contract.expression import Expression, Node
 
 _INFIX = {
-    **{"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "quotient": "/"},
-    **{"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<="},
-    **{"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"},
-    **{"shift_left": "<<", "shift_right": ">>"},
+    "add": "+",
+    "subtract": "-",
+    "multiply": "*",
+    "divide": "/",
+    "quotient": "/",
+    "equal": "==",
+    "not_equal": "!=",
+    "less": "<",
+    "less_equal": "<=",
+    "bitwise_and": "&",
+    "bitwise_or": "|",
+    "bitwise_xor": "^",
+    "shift_left": "<<",
+    "shift_right": ">>",
 }
 _MAY_OVERFLOW = ("add", "subtract", "multiply", "negative", "shift_left")
 _C_NAMES = {"abs": "fabs", "round": "rint"}

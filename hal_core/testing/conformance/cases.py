@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hal_core.contract import MAX_ALIGNMENT, Call, Form, Options, Problem, reference
+from hal_core.contract import MAX_ALIGNMENT, Call, Form, Operation, Options, Problem, reference
 from hal_core.contract.forms import Specs
 from hal_core.contract.reference import Array
 from hal_core.discovery.operations import find_operation
@@ -21,7 +21,7 @@ from hal_core.testing.conformance.operands import Operand
 class Case:
     """An operation's operands, in the order of its problem's buffers, and its other arguments."""
 
-    operation: str
+    operation: str | Operation
     operands: Mapping[str, Operand | None]
     settings: Mapping[str, Any] = field(default_factory=dict)
     options: Options = field(default_factory=Options)
@@ -37,6 +37,11 @@ class Case:
     """The parameter that takes the output's shape."""
     layer: Callable[..., tuple[Any, dict[str, Any]]] | None = None
     """Makes a layer of the call's arguments, and gives those that are left for calling it."""
+
+    @property
+    def definition(self) -> Operation:
+        """Its operation."""
+        return find_operation(self.operation) if isinstance(self.operation, str) else self.operation
 
     @property
     def outputs(self) -> dict[str, Operand]:
@@ -83,6 +88,7 @@ class Case:
             first = _first(wrong, result, expected)
             require(not wrong.any(), f"in {name}, {wrong.sum()} elements differ; {first}")
             return
+        tolerance = max(tolerance, reference.TOLERANCE[result.dtype.name])  # If it was widened.
         if self.tolerance is not None:
             tolerance = self.tolerance
         if reduced_precision:
@@ -103,7 +109,7 @@ class Case:
         )
 
     def __str__(self) -> str:
-        parts = [self.operation + (" as a layer" if self.layer else "")]
+        parts = [self.definition.name + (" as a layer" if self.layer else "")]
         for name, operand in self.operands.items():
             if operand is not None:
                 spec = operand.spec()
@@ -111,7 +117,11 @@ class Case:
                     f"{name}={spec.dtype.name}{list(spec.shape)} strides {list(spec.strides)}"
                     + (f" aligned to {spec.alignment}" if spec.alignment < MAX_ALIGNMENT else "")
                 )
-        parts += [f"{name}={value}" for name, value in self.settings.items() if value]
+        parts += [
+            f"{name}={getattr(value, '__name__', value)}"
+            for name, value in self.settings.items()
+            if value
+        ]
         parts += [name for name, value in vars(self.options).items() if value is True]
         if self.in_place:
             parts.append(f"in place of {self.in_place}")
@@ -123,7 +133,7 @@ class Case:
         return self._form([Operand(x.shape, x.dtype).spec() if x else None for x in operands])
 
     def _form(self, specs: Specs) -> Form:
-        operation = find_operation(self.operation)
+        operation = self.definition
         outs: list[Any] = list(specs[len(operation.inputs) :])
         call = Call(operation.name, outs, packs_once=self.layer is not None)
         return operation.state(call, specs[: -len(outs)], self.parameters(outs[0].shape))

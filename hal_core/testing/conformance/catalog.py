@@ -31,6 +31,7 @@ _MODULES = (
     "softmax",
     "pool",
     "matmul",
+    "primitives",
     "large",
 )
 

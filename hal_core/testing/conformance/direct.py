@@ -12,10 +12,10 @@ from hal_core.contract.reference import Array
 from hal_core.discovery.registry import registry
 from hal_core.testing.conformance.cases import Case
 from hal_core.testing.conformance.catalog import require
-from hal_core.testing.conformance.operands import GUARD_BYTES, Operand, poison
+from hal_core.testing.conformance.operands import GUARD_BYTES, Number, Operand, poison
 from hal_core.testing.conformance.rig import Rig
 
-_SCRATCH_SLOT = 8
+_SCRATCH_SLOT = 14
 _MOST_GUARD_BYTES = 1 << 18
 
 
@@ -114,15 +114,20 @@ class DirectTrial:
     def __init__(self, rig: Rig, case: Case) -> None:
         self.rig = rig
         self.case = case
+        first = next(iter(case.outputs))
         placed = {
             name: _Placed(rig, operand, slot)
             for slot, (name, operand) in enumerate(case.operands.items())
-            if operand and not (case.in_place and name in case.outputs)
+            if operand and not isinstance(operand, Number) and not (case.in_place and name == first)
         }
-        self.outputs = {name: placed[case.in_place or name] for name in case.outputs}
+        self.outputs = {n: placed[case.in_place or n if n == first else n] for n in case.outputs}
         self.inputs = {n: one for n, one in placed.items() if one not in self.outputs.values()}
         placed |= self.outputs
-        self.buffers = [placed[name].buffer if name in placed else None for name in case.operands]
+        buffers = {name: one.buffer for name, one in placed.items()}
+        buffers |= {
+            n: Buffer(handle=x.scalar) for n, x in case.operands.items() if isinstance(x, Number)
+        }
+        self.buffers = list(map(buffers.get, case.operands))
 
     def verify(self, entry: Entry, run: Run, pack: Run | None, *, repeat: bool) -> None:
         """Fail unless the entry is right, stays within its memory, and has its declared traits."""

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hal_core.contract import MAX_ALIGNMENT, TensorSpec, channels_last_order
+from hal_core.contract import MAX_ALIGNMENT, NumberSpec, TensorSpec, channels_last_order
 from hal_core.contract._arrays import as_dtype
 from hal_core.contract.reference import Array
 from hal_core.testing.conformance.subject import Subject
@@ -24,7 +24,7 @@ def poison(nbytes: int, slot: int) -> Array:
 
     With one pattern for all, an overrun that copies guard to guard would leave no trace.
     """
-    return np.full(-(-nbytes // 2), 0xFFF1 + slot, np.uint16).view(np.uint8)[:nbytes]
+    return np.full(-(-nbytes // 2), 0xFFF1 + slot % 15, np.uint16).view(np.uint8)[:nbytes]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,3 +180,15 @@ class Operand:
         view = self.view(flat)
         strides = tuple(stride // self.dtype.itemsize for stride in view.strides)
         return view.ctypes.data - flat.ctypes.data, strides
+
+
+class Number(Operand):
+    """An input that travels with the run, and lies in no memory."""
+
+    def spec(self, alignment: int = MAX_ALIGNMENT) -> TensorSpec:
+        return NumberSpec(dtype=self.dtype)
+
+    @property
+    def scalar(self) -> Any:
+        """Its value."""
+        return np.asarray(self.values)[()]

@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import hal_core as hal
-from hal_core.discovery.operations import find_operation
+from hal_core.ops.named import function_of
+from hal_core.ops.operands import number_operand
 from hal_core.testing.conformance.cases import Case
 from hal_core.testing.conformance.direct import check_memory
+from hal_core.testing.conformance.operands import Number
 from hal_core.testing.conformance.subject import Subject
 
 
@@ -22,13 +24,18 @@ class PublicTrial:
         names = {name: name for name in case.operands} | {case.in_place: next(iter(case.outputs))}
         self.images: dict[str, Any] = {}
         for slot, (name, one) in enumerate(case.operands.items()):
-            if one and names[name] not in self.images:
+            if one and not isinstance(one, Number) and names[name] not in self.images:
                 self.images[names[name]] = one.image(slot)
         self.flats = {name: self.device.tensor(image) for name, image in self.images.items()}
-        tensors: list[Any] = [x and x.view(self.flats[names[n]]) for n, x in case.operands.items()]
-        inputs = find_operation(case.operation).inputs
+        tensors: list[Any] = [
+            number_operand(x.scalar, x.dtype, n)
+            if isinstance(x, Number)
+            else x and x.view(self.flats[names[n]])
+            for n, x in case.operands.items()
+        ]
+        inputs = case.definition.inputs
         outs = tuple(tensors[len(inputs) :])
-        self.function = hal.operation(case.operation)
+        self.function = function_of(case.definition)
         self.keywords = {name: x for name, x in zip(inputs, tensors, strict=False) if name}
         self.keywords |= case.parameters(outs[0].shape) | {"out": outs if outs[1:] else outs[0]}
         if case.layer:

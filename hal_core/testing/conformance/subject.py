@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 import hal_core as hal
-from hal_core.contract import DeviceContext, DeviceInfo, DeviceNotFoundError, Validity
+from hal_core.contract import Activation, DeviceContext, DeviceInfo, DeviceNotFoundError, Validity
+from hal_core.contract.operations._epilogue import version_with
 from hal_core.discovery.lookup import find_device
 from hal_core.discovery.registry import registry
 from hal_core.runtime.device import device_state
@@ -52,6 +53,11 @@ class Subject:
     def context(self) -> DeviceContext:
         """The device as its plugin has it."""
         return device_state(self.device).context
+
+    @property
+    def activations(self) -> list[Activation]:
+        """Those that its plugin's contract has."""
+        return [one for one in Activation if version_with(one) <= self.plugin.info.contract_version]
 
     def rounds(self, quick: int = 1) -> range:
         """Count to `quick`, or to several times that at the thorough depth."""

@@ -54,7 +54,7 @@ def every_entry_matches_the_reference(
     subject: Subject, direction: Direction, dtype: str
 ) -> Finding:
     """Networks' layers in the layouts that networks use, then odd ones in any layout."""
-    shuffled = sorted(Activation, key=lambda _: subject.random.random())
+    shuffled = sorted(subject.activations, key=lambda _: subject.random.random())
     activations = itertools.cycle([None, Activation.RELU, *shuffled])
 
     def draw(geometry: Geometry, layout: Callable[[], Layout], constant: bool) -> Case:

@@ -114,7 +114,7 @@ def every_activation_is_right_far_out_and_keeps_nan(subject: Subject, dtype: str
 
     def cases() -> Iterator[Case]:
         for _ in subject.rounds():
-            for activation in Activation:
+            for activation in subject.activations:
                 # The bends, where the results are small enough for an approximation to show.
                 near = subject.random.uniform(-4, 1, subject.between(500, 3000))
                 yield activate(activation, near, lambda: DENSE)
@@ -122,7 +122,9 @@ def every_activation_is_right_far_out_and_keeps_nan(subject: Subject, dtype: str
                 case = activate(activation, far, lambda: DENSE)
                 yield replace(case, in_place="a" if subject.chance() else None)
             values = subject.random.uniform(-8, 8, (3, 5, 7))
-            yield activate(subject.pick([*Activation]), values, partial(scattered, subject, 3))
+            yield activate(
+                subject.pick(subject.activations), values, partial(scattered, subject, 3)
+            )
 
     return survey(subject, cases())
 

@@ -45,7 +45,7 @@ def every_entry_matches_the_reference(subject: Subject, dtype: str) -> Finding:
 
     def draw(batches: tuple[int, int], sizes: list[int], layouts: list[Layout]) -> Case:
         m, k, n = sizes
-        activation = pick([*Activation]) if subject.chance() else None
+        activation = pick(subject.activations) if subject.chance() else None
         scale = 0.6 * activation_scale(activation) / math.sqrt(k)
         a, b = normal((batches[0], m, k)), normal((batches[1], k, n)) * scale
         bias = Operand.of(normal(n) * 0.4, bias_type(subject, dtype)) if subject.chance() else None
