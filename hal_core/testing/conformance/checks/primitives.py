@@ -116,7 +116,7 @@ def numbers_positions_and_broadcasting_reach_an_expression(subject: Subject) -> 
 
 @check("primitives.near_zero")
 def small_results_keep_their_digits(subject: Subject) -> Finding:
-    x = np.float32([1e-30, -1e-12, 1e-7, -1e-4, 3e-3, 0.1] * 7)
+    x = np.array([1e-30, -1e-12, 1e-7, -1e-4, 3e-3, 0.1] * 7, "float32")
 
     def make(group: Sequence[str]) -> Case:
         types = ["float32"] * len(group)
