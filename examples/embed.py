@@ -24,7 +24,6 @@ except ImportError as missing:
     sys.exit(f"embed: {missing}. In the project's checkout, run: pip install '.[examples]'")
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-MOST_TOKENS = 256
 
 
 class ModelError(Exception):
@@ -51,10 +50,14 @@ def load(model: str) -> tuple[dict[str, Any], dict[str, Any], Tokenizer]:
 
 def tokenize(tokenizer: Tokenizer, sentences: list[str], most: int) -> tuple[Any, Any]:
     """Return padded token ids, and which of them are the sentences' own."""
-    tokenizer.enable_padding()
-    tokenizer.enable_truncation(min(most, MOST_TOKENS))
-    encoded = tokenizer.encode_batch(sentences)
-    return np.array([e.ids for e in encoded]), np.array([e.attention_mask for e in encoded], bool)
+    rows = []
+    for encoded in map(tokenizer.encode, sentences):
+        # The tokenizer's own file may pad to a fixed length. The last token ends the sentence.
+        *first, last = np.array(encoded.ids)[np.array(encoded.attention_mask, bool)]
+        rows.append([*first[: most - 1], last])
+    lengths = np.array([len(row) for row in rows])
+    ids = np.array([np.pad(row, (0, lengths.max() - len(row))) for row in rows], "int64")
+    return ids, np.arange(lengths.max()) < lengths[:, None]
 
 
 def embed(sentences: list[str], model: str, device: hal.Device, dtype: str) -> hal.Tensor:

@@ -1,5 +1,7 @@
 """Results that similar projects have got wrong, and the higher operations beside their peers."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -143,12 +145,14 @@ def torch_cases(torch):
         ):
             if not (corners and mode == "nearest"):
                 ours = {"size": size, "scale": scale, "mode": mode, "align_corners": corners}
-                yield (
-                    hal.resize,
-                    ours,
-                    lambda x: interpolate(x, size, scale, theirs, corners or None),
-                    [(2, 3, 5, 6)],
-                )  # noqa: B023
+                peer = partial(
+                    interpolate,
+                    size=size,
+                    scale_factor=scale,
+                    mode=theirs,
+                    align_corners=corners or None,
+                )
+                yield hal.resize, ours, peer, [(2, 3, 5, 6)]
 
 
 @pytest.mark.parametrize("entry", [None, "core:decomposition"])

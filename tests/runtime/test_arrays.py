@@ -13,7 +13,26 @@ VALUES = np.arange(24, dtype="int32").reshape(2, 3, 4) + 1
 
 
 @pytest.mark.parametrize(
-    "name", "add sub mul floordiv mod pow and or xor lshift rshift lt le gt ge eq ne".split()
+    "name",
+    [
+        "add",
+        "sub",
+        "mul",
+        "floordiv",
+        "mod",
+        "pow",
+        "and",
+        "or",
+        "xor",
+        "lshift",
+        "rshift",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "eq",
+        "ne",
+    ],
 )
 def test_an_operator_is_numpys_plain_reflected_and_in_place(sim, name):
     plain, small = getattr(operator, f"__{name}__"), VALUES[0, 0]
@@ -141,7 +160,9 @@ def test_a_tensor_gives_python_its_values(sim):
             convert(x)
 
 
-@pytest.mark.parametrize("name", "sum prod mean var max min argmax argmin any all".split())
+@pytest.mark.parametrize(
+    "name", ["sum", "prod", "mean", "var", "max", "min", "argmax", "argmin", "any", "all"]
+)
 def test_numpys_reductions_of_a_tensor_give_arrays(sim, name):
     result = getattr(np, name)(sim.tensor(VALUES), axis=1)
     assert type(result) is np.ndarray and (result == getattr(np, name)(VALUES, axis=1)).all()
