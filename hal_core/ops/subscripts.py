@@ -93,7 +93,7 @@ def _selection(x: Tensor, items: tuple[Any, ...]) -> _Selection:
     parts: list[Any] = []
     masks = {}
     for item in items:
-        if (is_array(item) and not hasattr(item, "__dlpack__")) or isinstance(item, np.ndarray):
+        if is_array(item) and isinstance(item, list | tuple | range | np.ndarray):
             array: Any = read_array(item, "An index")
             if array.dtype == bool and array.ndim:
                 masks[len(parts)] = array.shape
@@ -104,7 +104,8 @@ def _selection(x: Tensor, items: tuple[Any, ...]) -> _Selection:
             parts.append(as_tensor(item, "An index", None) if is_array(item) else item)
     view = x[tuple(slice(None) if is_array(part) else part for part in parts)]
     # An integer adds no axis, `...` all that are left over, and any other part one.
-    adds = [part is not Ellipsis and (is_array(part) or not is_number(part)) for part in parts]
+    plain = [part is None or isinstance(part, slice) for part in parts]
+    adds = [is_plain or is_array(part) for part, is_plain in zip(parts, plain, strict=True)]
     widths = [
         view.ndim - sum(adds) if part is Ellipsis else int(added)
         for part, added in zip(parts, adds, strict=True)
@@ -113,7 +114,7 @@ def _selection(x: Tensor, items: tuple[Any, ...]) -> _Selection:
     for n, shape in masks.items():
         if view.shape[sum(widths[:n]) :][: len(shape)] != shape:
             raise OutOfRangeError(f"A bool index of shape {shape} does not fit shape {x.shape}.")
-    advanced = [n for n, part in enumerate(parts) if is_array(part) or is_number(part)]
+    advanced = [n for n, part in enumerate(parts) if not plain[n] and part is not Ellipsis]
     together = advanced[-1] - advanced[0] < len(advanced)
     index, length = None, 1
     for axis, array in arrays.items():

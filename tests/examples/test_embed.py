@@ -38,7 +38,7 @@ def expected(embed, model):
         weights, config, tokenizer = embed.load(model)
     except embed.ModelError as error:
         pytest.skip(f"{error}. Set HAL_TEST_MINILM.")
-    state = {name: torch.tensor(values) for name, values in weights.items()}
+    state = {name: torch.tensor(values).float() for name, values in weights.items()}
     ids, present = map(torch.tensor, embed.tokenize(tokenizer, SENTENCES, 512))
     words, places, segments = (
         state[f"embeddings.{kind}_embeddings.weight"] for kind in ("word", "position", "token_type")

@@ -196,3 +196,11 @@ def test_a_device_makes_filled_tensors(dev):
     ):
         with pytest.raises(hal.ArgumentError):
             bad()
+
+
+def test_numpys_integers_index_as_pythons_do(sim):
+    x = sim.tensor(VALUES)
+    for one in (np.int8(1), np.array(1)):
+        x[one].copy_from(VALUES[0])  # A view, so this writes to x.
+        assert (x[one, :, [0, 2]].numpy() == VALUES[0, :, [0, 2]]).all()
+        x.copy_from(VALUES)

@@ -81,7 +81,7 @@ def test_views_and_writes_through_them_match_numpy(dev):
     [
         lambda t: t[2],
         lambda t: t[0, 0, 0],
-        lambda t: t[[0, 1]],
+        lambda t: t[[0, 2]],
         lambda t: t[True],
         lambda t: t[::0],
         lambda t: t["a":],

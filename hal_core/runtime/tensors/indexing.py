@@ -17,7 +17,9 @@ class OutOfRangeError(ArgumentError, IndexError):
 
 def is_array(item: object) -> bool:
     """Say whether a part of an index lists places, so that it selects a copy and no view."""
-    return isinstance(item, list | tuple | range) or hasattr(item, "__dlpack__")
+    if hasattr(item, "__dlpack__"):  # Another library's array without axes counts as an integer.
+        return not hasattr(item, "__index__") or getattr(item, "ndim", 1) > 0
+    return isinstance(item, list | tuple | range)
 
 
 def indexed(spec: TensorSpec, index: Any) -> tuple[Sizes, Sizes, int]:

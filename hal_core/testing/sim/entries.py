@@ -57,9 +57,11 @@ def _build(problem: Problem) -> Run:
             operand and operand.view(buffer)
             for operand, buffer in zip(operands, buffers, strict=True)
         ]
-        results = problem.solve(arrays[:-count])
+        results = reference.solve(problem, arrays[:-count])
         with np.errstate(all="ignore"):
-            for output, result in zip(arrays[-count:], results, strict=True):
+            for output, result in zip(
+                arrays[-count:], results if count > 1 else [results], strict=True
+            ):
                 np.copyto(output, result, casting="unsafe")
 
     def run(stream: SimStream, buffers: Sequence[Buffer], workspace: Buffer | None) -> None:
