@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from hal_core.contract import Activation, ElementwiseProblem, Entry
+from hal_core.contract import Activation, ElementwiseProblem, Entry, TensorSpec, UnsupportedError
 from hal_mlu.bindings import enums
 from hal_mlu.bindings.cnnl import cnnl
 from hal_mlu.bindings.library import BOOL, INT
@@ -34,11 +34,16 @@ def entries(context: MluContext, problem: ElementwiseProblem) -> list[Entry]:
 
 def _prepare(session: Session, problem: ElementwiseProblem) -> Call:
     assert problem.activation is not None
-    settings = _settings(session, problem.activation)
-    tensor = session.tensor(problem.y.dtype, (problem.y.size,))
+    return activate(session, problem.activation, problem.y)
+
+
+def activate(session: Session, activation: Activation, spec: TensorSpec) -> Call:
+    """Return the call from its first buffer to its last, both of this dense spec."""
+    settings = _settings(session, activation)
+    tensor = session.tensor(spec.dtype, (spec.size,))
 
     def run(stream: Any, buffers: Sequence[Any], workspace: None) -> None:
-        x, y = (tensor, buffers[0].address), (tensor, buffers[2].address)
+        x, y = (tensor, buffers[0].address), (tensor, buffers[-1].address)
         stream.submit_cnnl("cnnlActivationForward", settings, None, *x, None, *y)
 
     return Call(run=run)
@@ -46,13 +51,17 @@ def _prepare(session: Session, problem: ElementwiseProblem) -> Call:
 
 def _settings(session: Session, activation: Activation) -> Descriptor:
     settings, setter = session.new("ActivationDescriptor"), cnnl.first_of(*_SETTERS)
-    mode, nan = enums.value(f"ACTIVATION_{activation.name}"), enums.value("PROPAGATE_NAN")
+    by_tanh = activation is Activation.GELU_TANH
+    mode = enums.value(f"ACTIVATION_{'GELU' if by_tanh else activation.name}")
+    nan = enums.value("PROPAGATE_NAN")
+    if by_tanh and setter.endswith("_v5"):
+        raise UnsupportedError(f"{setter} cannot ask for the tanh form of gelu")
     if setter.endswith("Attr"):
         attributes: dict[str, ctypes.c_int | ctypes.c_bool] = {
             "MODE": INT(mode),
             "PREFERENCE": INT(enums.value("COMPUTATION_HIGH_PRECISION")),
             "NAN_PROP": INT(nan),
-            "APPROXIMATE": BOOL(False),
+            "APPROXIMATE": BOOL(by_tanh),
         }
         for name, value in attributes.items():
             attribute = enums.value(f"ACTIVATION_{name}")
@@ -61,7 +70,7 @@ def _settings(session: Session, activation: Activation) -> Descriptor:
     precise = enums.value("ACTIVATION_HIGH_PRECISION")
     coefficient = 6 if activation is Activation.RELU6 else 0
     unused = (0, 0, 0, False)  # the sliced axis, gamma, scale and is_result
-    approximate = [False] if setter.endswith("_v6") else []
+    approximate = [by_tanh] if setter.endswith("_v6") else []
     cnnl.call(setter, settings, mode, precise, nan, coefficient, *unused, *approximate)
     return settings
 
