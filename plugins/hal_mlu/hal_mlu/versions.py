@@ -26,7 +26,8 @@ def describe() -> list[LibraryInfo]:
         header = enums.header_path()
         problem = (
             "Without it the numbers of some enums are guessed, and refused if a check shows them "
-            "wrong; conversions and hardswish are unsupported. Install CNNL's development files."
+            "wrong; conversions, comparisons, hardswish and what needs them are unsupported. "
+            "Install CNNL's development files."
         )
         found.append(
             LibraryInfo(name="cnnl.h", path=str(header))

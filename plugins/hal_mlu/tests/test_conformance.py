@@ -11,12 +11,23 @@ BENCHDNN = os.environ.get("HAL_TEST_BENCHDNN") or Path(__file__).parents[4] / "s
 SHAPES = Path(BENCHDNN) / "shapes_basic"
 # CNNL has no float64, and tensors past 2**31 elements are declined.
 LACKING = ("*.float64", "large.sparse.*", "large.dense.*", "memory.host_access")
-# These mix in float64 or conversions that CNNL lacks, which run on the host.
+# Nor is it known to have these. test_primitives.py says which functions it has.
+LACKING += ("operations.scatter.*", "operations.prod.int8", "operations.prod.bool")
+LACKING += ("primitives.*.uint16", "primitives.*.uint32", "primitives.*.uint64")
+# These mix in types, functions or conversions that CNNL lacks, which run on the host.
 PARTIAL = {
     "conv.adjoints": "no entry for some calls",
     "elementwise.convert": "only in part",
     "softmax.special_values": "only in part",
     "softmax.wide_sums": "only in part",
+    **dict.fromkeys(
+        (
+            *("primitives.functions.*", "primitives.casts.*", "primitives.near_zero"),
+            *("primitives.reductions.uint8", "primitives.indices", "primitives.long"),
+            "operations.pad.*",
+        ),
+        "only in part",
+    ),
 }
 
 
@@ -32,7 +43,10 @@ def assert_conforms(hal_command, device, only=(), partial=PARTIAL, **settings):
         or (
             result["status"] == "unsupported"
             and not any(fnmatch(result["name"], pattern) for pattern in LACKING)
-            and not result["detail"].startswith(partial.get(result["name"], ()))
+            and not any(
+                fnmatch(result["name"], pattern) and result["detail"].startswith(detail)
+                for pattern, detail in partial.items()
+            )
         )
     ]
     assert results and not wrong, "\n".join(wrong)

@@ -15,7 +15,7 @@ from hal_core.contract import reference
 
 pytestmark = pytest.mark.standin
 GEOMETRY = {"stride": (2, 1), "padding": ((0, 1), (2, 1)), "dilation": (1, 1)}
-ACTIVATIONS = ["relu", "relu6", "sigmoid", "tanh", "silu", "gelu"]
+ACTIVATIONS = ["relu", "relu6", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh"]
 CONVOLUTIONS = ["conv", "depthwise", "backward_data", "backward_weights"]
 SOFTMAXES = ["softmax", "softmax_inner", "log_softmax", "softmax_backward"]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 from typing import Any
 
@@ -19,6 +20,7 @@ LIFETIMES: dict[str, list[tuple[str, str]]] = {
         "PoolingDescriptor",
         "ActivationDescriptor",
         "OpTensorDescriptor",
+        "ReduceDescriptor",
         "TransposeDescriptor",
         "MatMulDescriptor",
         "MatMulAlgo",
@@ -49,6 +51,10 @@ _ACTIVATION = (_SETTINGS, _ENUM, _ENUM, _ENUM, FLOAT, INT, FLOAT, FLOAT, BOOL)
 _GRADIENT = (_HANDLE, _SCALAR, *_OPERAND * 2, _SETTINGS, _ENUM, *_WORKSPACE, _SCALAR, *_OPERAND)
 _ARITHMETIC = (_HANDLE, _SETTINGS, _SCALAR, *_OPERAND, _SCALAR, *_OPERAND)
 _UNARY = (_SCALAR, *_OPERAND, _SCALAR, *_OPERAND)
+_BINARY = (*_OPERAND * 2, *_WORKSPACE, *_OPERAND)
+_AFFINE = (_TENSOR, POINTER, POINTER)  # One descriptor for a weight and a bias.
+_STATISTICS = (_TENSOR, POINTER, POINTER)
+_LAYER_NORM = (*_OPERAND, INT, *_AFFINE, FLOAT, *_WORKSPACE, *_OPERAND, *_STATISTICS)
 
 # fmt: off
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
@@ -122,6 +128,50 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cnnlCopy_v2": (_HANDLE, *_OPERAND * 2, *_WORKSPACE),
     "cnnlFlip": (_HANDLE, _LIST, INT, *_OPERAND * 2),
     "cnnlCastDataType": (_HANDLE, *_OPERAND, _ENUM, *_OPERAND),
+
+    **dict.fromkeys(
+        ("cnnlExp", "cnnlSqrt", "cnnlRsqrt", "cnnlAbs", "cnnlNegTensor"), (_HANDLE, *_OPERAND * 2)
+    ),
+    **dict.fromkeys(
+        ("cnnlExp_v2", "cnnlSqrt_v2", "cnnlRsqrt_v2", "cnnlErf_v2", "cnnlLog"),
+        (_HANDLE, _ENUM, *_OPERAND * 2),
+    ),
+    "cnnlLog_v2": (_HANDLE, _ENUM, _ENUM, *_OPERAND * 2),
+    **dict.fromkeys(("cnnlPow", "cnnlDiv_v2", "cnnlLogicOp"), (_HANDLE, _ENUM, *_BINARY)),
+    "cnnlPow_v2": (_HANDLE, *_BINARY),
+    "cnnlDiv_v3": (_HANDLE, _SETTINGS, *_BINARY),
+    "cnnlSelectV2": (_HANDLE, *_OPERAND, *_BINARY),
+    **{
+        f"cnnlGet{name}WorkspaceSize": (_HANDLE, *[_TENSOR] * 3, _OUT)
+        for name in ("Pow", "Div", "LogicOp", "SelectV2")
+    },
+    "cnnlGetDivWorkspaceSize_v2": (_HANDLE, _SETTINGS, *[_TENSOR] * 3, _OUT),
+    "cnnlCreateDivDescriptor": (_OUT,),
+    "cnnlSetDivDescAttr": _ATTRIBUTE,
+    **dict.fromkeys(("cnnlMaximum", "cnnlMinimum"), (_HANDLE, *_OPERAND * 3, *_WORKSPACE)),
+    "cnnlGetMaximumWorkspaceSize": (_HANDLE, _TENSOR, _OUT),
+    "cnnlGetMinimumWorkspaceSize": (_HANDLE, _TENSOR, _OUT),
+
+    "cnnlSetReduceDescriptor_v2": (_SETTINGS, _LIST, INT, *[_ENUM] * 5, FLOAT),
+    "cnnlGetReduceOpWorkspaceSize": (_HANDLE, _TENSOR, _TENSOR, _SETTINGS, _OUT),
+    "cnnlGetReduceOpWorkspaceSize_v2": (_HANDLE, *[_TENSOR] * 3, _SETTINGS, _OUT),
+    "cnnlReduce":
+        (_HANDLE, _SETTINGS, *_WORKSPACE, _SCALAR, *_OPERAND, SIZE, POINTER, _SCALAR, *_OPERAND),
+    "cnnlReduce_v2": (_HANDLE, _SETTINGS, *_OPERAND, _SCALAR, _SCALAR, *_WORKSPACE, *_OPERAND * 2),
+    "cnnlIndexSelect": (_HANDLE, INT, *_OPERAND * 3),
+
+    **{
+        f"cnnlGet{name}WorkspaceSize": (_HANDLE, INT, _TENSOR, _OUT)
+        for name in ("LayerNormOp", "RmsNormOp", "GroupNormForward")
+    },
+    "cnnlCreateNormDesc": (_OUT,),
+    "cnnlLayerNormForward": (_HANDLE, *_LAYER_NORM),
+    "cnnlLayerNormForward_v2": (_HANDLE, _SETTINGS, *_LAYER_NORM),
+    "cnnlRmsNormForward": (_HANDLE, INT, *_OPERAND, *_AFFINE, FLOAT, *_WORKSPACE, *_OPERAND * 2),
+    "cnnlRmsNormForward_v2":
+        (_HANDLE, INT, FLOAT, _SETTINGS, *_OPERAND, *_AFFINE, *_WORKSPACE, *_OPERAND * 2),
+    "cnnlGroupNormForward_v3":
+        (_HANDLE, FLOAT, INT, *_OPERAND, *_AFFINE, *_WORKSPACE, *_OPERAND, *_STATISTICS),
 }
 # fmt: on
 
@@ -131,6 +181,12 @@ def version() -> str:
     parts = [INT() for _ in range(3)]
     cnnl.function("cnnlGetLibVersion", None)(*map(ctypes.byref, parts))
     return ".".join(str(part.value) for part in parts)
+
+
+@functools.cache
+def is_release_2() -> bool:
+    """Say which names to use where one that both releases export may take other arguments."""
+    return int(version().partition(".")[0]) >= 2
 
 
 def _error(function: str, code: int) -> HalError:

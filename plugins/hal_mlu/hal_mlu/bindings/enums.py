@@ -8,9 +8,11 @@ from pathlib import Path
 
 from hal_core.contract import UnsupportedError
 from hal_mlu import libraries
+from hal_mlu.bindings import cnnl
 from hal_mlu.bindings.header import read_enumerators
 
 _KNOWN = {
+    "LAYOUT_NCHW": 0,
     "LAYOUT_NHWC": 1,
     "LAYOUT_HWCN": 2,
     "LAYOUT_NDHWC": 3,
@@ -39,6 +41,16 @@ _KNOWN = {
     "OP_TENSOR_ADD": 0,
 }
 """Seen in a vendor's header, or fixed by how the vendor's own code uses them."""
+
+_KNOWN_IN_RELEASE_1 = {
+    "REDUCE_ADD": 0,
+    "REDUCE_AVG": 1,
+    "REDUCE_MUL": 2,
+    "REDUCE_MAX": 3,
+    "REDUCE_MIN": 4,
+    "REDUCE_NO_INDICES": 0,
+    "32BIT_INDICES": 0,
+}
 
 _GUESSED = {
     "SOFTMAX_ACCURATE": 1,
@@ -97,4 +109,5 @@ def _numbers() -> dict[str, int]:
         with contextlib.suppress(OSError):
             texts.append(file.read_text(errors="replace"))
     installed = read_enumerators("\n".join(texts))
-    return _KNOWN | _GUESSED | {name.removeprefix("CNNL_"): n for name, n in installed.items()}
+    known = _KNOWN if cnnl.is_release_2() else _KNOWN | _KNOWN_IN_RELEASE_1
+    return known | _GUESSED | {name.removeprefix("CNNL_"): n for name, n in installed.items()}

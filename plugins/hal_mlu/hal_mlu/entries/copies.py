@@ -34,8 +34,8 @@ def entries(context: MluContext, problem: ElementwiseProblem) -> list[Entry]:
         if a.is_contiguous:
             return []  # The core does that with the stream's own copy.
         if a.is_dense(_memory_order(a)):
-            return _TRANSPOSE.offer(context, problem) + _COPY.offer(context, problem)
-    return _COPY.offer(context, problem)
+            return _TRANSPOSE.offer(context, problem) + COPY.offer(context, problem)
+    return COPY.offer(context, problem)
 
 
 def _memory_order(spec: TensorSpec) -> list[int]:
@@ -150,4 +150,4 @@ def _extremes(source: np.dtype[Any], target: np.dtype[Any]) -> list[float]:
 _TRANSPOSE = Method(
     name="cnnl_transpose", prepare=_prepare_transposition, samples=_transposition_samples
 )
-_COPY = Method(name="cnnl_copy", prepare=_prepare_copy, samples=_copy_samples, rank=40)
+COPY = Method(name="cnnl_copy", prepare=_prepare_copy, samples=_copy_samples, rank=40)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from hal_core.contract import ElementwiseKind, ElementwiseProblem, Entry, UnsupportedError
 from hal_mlu.entries import activation, arithmetic, copies
-from hal_mlu.entries.method import MOST_AXES, computes_in
+from hal_mlu.entries.method import computes_in
+from hal_mlu.entries.session import MOST_AXES
 
 if TYPE_CHECKING:
     from hal_mlu.context import MluContext

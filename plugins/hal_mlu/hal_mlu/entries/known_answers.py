@@ -6,7 +6,7 @@ A tiny problem runs on the card, once for each process, and must give the refere
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +37,7 @@ _SPACING = 256
 
 @dataclass(frozen=True, kw_only=True)
 class Call:
-    """Work that is ready to be queued. The fields but the last are as in Entry."""
+    """Work that is ready to be queued. The fields but the last two are as in Entry."""
 
     run: Run
     workspace_bytes: int = 0
@@ -47,6 +47,8 @@ class Call:
     transform: bool = False
     limit: str | None = None
     """A warning for its user, of where it falls short of the contract."""
+    checks: Sequence[Callable[[], None]] = ()
+    """The known-answer checks of the calls that it is made of."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class Sample:
     spread: tuple[float, float] = (-2, 2)
     in_place: bool = False
     """The output is the first input."""
+    inputs: Sequence[Array | None] = ()
+    """The whole of the first inputs, where they are not to be spread."""
 
 
 def verdict(
@@ -95,30 +99,41 @@ def _refusal(sample: Sample, fault: str) -> BackendError:
 
 
 def _fault(session: Session, sample: Sample, call: Call, reduced_precision: bool) -> str | None:
-    *specs, output = sample.problem.operands
-    assert output is not None
-    inputs = [_Operand(spec) if spec else None for spec in specs]
+    problem = sample.problem
+    inputs = [
+        _Operand(spec) if spec else None for spec in problem.operands[: -len(problem.outputs)]
+    ]
     for number, operand in enumerate(inputs):
         if operand is not None:
             operand.fill(number, sample)
-    expected = reference.solve(sample.problem, [one and one.view.copy() for one in inputs])
-    result = (inputs[0] if sample.in_place else None) or _Operand(output)
-    _run(session, call, [*inputs, result])
+    answers = problem.solve([one and one.view.copy() for one in inputs])
+    in_place = inputs[0] if sample.in_place else None
+    results = [in_place or _Operand(spec) for spec in problem.outputs.values()]
+    _run(session, call, inputs, results)
 
-    found = result.view.copy()
-    if getattr(sample.problem, "kind", None) is ElementwiseKind.COPY:
-        expected, tolerance = expected.astype(output.dtype), 0.0
-    elif reduced_precision:
-        tolerance = 4 * reference.REDUCED_PRECISION_TOLERANCE
-    else:
-        tolerance = reference.TOLERANCE[output.dtype.name]
-    # Element by element, so that a large one does not hide the errors of the rest.
-    wide = found.astype(np.float64), expected.astype(np.float64)
-    wrong = ~np.isclose(*wide, rtol=tolerance, atol=tolerance, equal_nan=True)
-    if wrong.any():
-        return f"it gave {wide[0][wrong][0]:.7g} where {wide[1][wrong][0]:.7g} is right"
-    result.view[...] = _Operand(output).view
-    return "it wrote outside its output" if (result.image != _UNWRITTEN).any() else None
+    for (name, spec), result, expected in zip(
+        problem.outputs.items(), results, answers, strict=True
+    ):
+        tolerance = problem.tolerance(name)
+        if getattr(problem, "kind", None) is ElementwiseKind.COPY:
+            tolerance = 0.0
+        elif reduced_precision:
+            tolerance = 4 * reference.REDUCED_PRECISION_TOLERANCE
+        found = result.view.copy()
+        if not tolerance:
+            expected = expected.astype(spec.dtype)
+        if spec.dtype.kind in "iub":
+            wrong = found != expected
+        else:
+            found, expected = found.astype(np.float64), expected.astype(np.float64)
+            # Element by element, so that a large one does not hide the errors of the rest.
+            wrong = ~np.isclose(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+        if wrong.any():
+            return f"it gave {found[wrong][0]:.7g} where {expected[wrong][0]:.7g} is right"
+        result.view[...] = _Operand(spec).view
+        if (result.image != _UNWRITTEN).any():
+            return "it wrote outside its output"
+    return None
 
 
 class _Operand:
@@ -135,6 +150,9 @@ class _Operand:
 
     def fill(self, number: int, sample: Sample) -> None:
         """Give it values that have no symmetry, and all the bits that its type can hold."""
+        if number < len(sample.inputs) and sample.inputs[number] is not None:
+            self.view[...] = sample.inputs[number]
+            return
         low, high = sample.spread
         steps = np.arange(1, self.view.size + 1) + 1000 * number
         values = low + (high - low) * (steps**2 * math.sqrt(2) % 1)
@@ -143,8 +161,10 @@ class _Operand:
         self.view[...] = values.reshape(self.view.shape).astype(self.view.dtype)
 
 
-def _run(session: Session, call: Call, operands: list[_Operand | None]) -> None:
-    stream = session.stream
+def _run(
+    session: Session, call: Call, inputs: list[_Operand | None], results: list[_Operand]
+) -> None:
+    stream, operands = session.stream, [*inputs, *results]
     present = list(dict.fromkeys(operand for operand in operands if operand))
     packed_bytes = pad_up(call.packed_bytes, _SPACING)
     free = session.scratch(sum(o.image.size for o in present) + packed_bytes + call.workspace_bytes)
@@ -158,8 +178,7 @@ def _run(session: Session, call: Call, operands: list[_Operand | None]) -> None:
             call.pack(stream, (buffers[1], free), None)
             buffers[1], free = free, free.at(packed_bytes)
         call.run(stream, buffers, free if call.workspace_bytes else None)
-        result = operands[-1]
-        assert result is not None
-        stream.copy_to_host(result.image.ctypes.data, places[result], result.image.size)
+        for result in results:
+            stream.copy_to_host(result.image.ctypes.data, places[result], result.image.size)
     finally:
         cnrt.call("cnrtQueueSync", stream.handle)

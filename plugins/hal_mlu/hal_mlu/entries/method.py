@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from hal_mlu.context import MluContext
 
 FLOAT32 = np.dtype(np.float32)
-MOST_AXES = 8
 _Problem = TypeVar("_Problem", bound=Problem)
 
 
@@ -46,6 +45,8 @@ class Method(Generic[_Problem]):
     samples: Callable[[_Problem], Iterable[Sample]]
     rank: int = 50
     reduced_precision: bool = False
+    declines: bool = False
+    """What CNNL lacks is raised from the hook, so that no decomposition counts on this entry."""
 
     def offer(self, context: MluContext, problem: _Problem) -> list[Entry]:
         """Return its entry. One that cannot work is offered too, so that the user learns why."""
@@ -64,16 +65,15 @@ class Method(Generic[_Problem]):
                 error.args = (f"{error} {enums.HEADER_ADVICE}",)
             return [self._refusal(error)]
         except HalError as error:
+            if self.declines and isinstance(error, UnsupportedError):
+                raise
             return [self._refusal(error)]
 
         def build() -> Run:
             with session.lock:
-                for sample in self.samples(problem):
-                    refusal = known_answers.verdict(
-                        session, self.name, sample, self.prepare, self.reduced_precision
-                    )
-                    if refusal is not None:
-                        raise refusal.with_traceback(None)
+                for check in call.checks:
+                    check()
+                self.check(session, problem)
             if call.limit:
                 warnings.warn(call.limit, HalWarning, stacklevel=2)
             return call.run
@@ -88,6 +88,15 @@ class Method(Generic[_Problem]):
                 transform=call.transform,
             )
         ]
+
+    def check(self, session: Session, problem: _Problem) -> None:
+        """Raise unless the samples of this problem are right."""
+        for sample in self.samples(problem):
+            refusal = known_answers.verdict(
+                session, self.name, sample, self.prepare, self.reduced_precision
+            )
+            if refusal is not None:
+                raise refusal.with_traceback(None)
 
     def _entry(self, build: Callable[[], Run]) -> Entry:
         return Entry(
@@ -129,7 +138,13 @@ def dense(
     return TensorSpec(shape=tuple(shape), strides=strides, dtype=dtype, alignment=MAX_ALIGNMENT)
 
 
+def stored(spec: TensorSpec) -> TensorSpec:
+    """Return it with a size of 1 on its broadcast axes."""
+    sizes = (size if stride else 1 for size, stride in zip(spec.shape, spec.strides, strict=True))
+    return replace(spec, shape=tuple(sizes))
+
+
 def _fits_32_bits(spec: TensorSpec) -> bool:
     """Which operations of which release take larger tensors is unknown."""
     low, high = spec.extent
-    return max(spec.size, (high - low) // spec.dtype.itemsize) <= INT_MAX
+    return (high - low) // spec.dtype.itemsize <= INT_MAX

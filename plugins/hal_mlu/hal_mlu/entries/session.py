@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import threading
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 TYPE_NAMES = {"float16": "HALF", "float32": "FLOAT", "float64": "DOUBLE"}
 """CNNL's names where they are not NumPy's in capitals."""
 INT_MAX = 2**31 - 1
+MOST_AXES = 8
 _creating = threading.Lock()
 
 
@@ -91,7 +93,8 @@ class Session:
         """For questions only; work is queued with its stream's own handle."""
         self.stream = context.create_stream(context.priority_range().default)
         cnnl.call("cnnlSetQueue", self.handle, self.stream.handle)
-        self._ones: dict[np.dtype[Any], Constant] = {}
+        self._constants: dict[bytes, Constant] = {}
+        self._lasting: dict[str, int] = {}
         self._idle: defaultdict[int, deque[Buffer]] = defaultdict(deque)
         self._scratch: tuple[int, Buffer] | None = None
 
@@ -113,6 +116,8 @@ class Session:
         strides: Sequence[int] | None = None,
     ) -> Descriptor:
         """Describe a tensor, whose sizes are in its layout's own order."""
+        if len(shape) > MOST_AXES or math.prod(shape) > INT_MAX:
+            raise UnsupportedError(f"CNNL takes at most {MOST_AXES} axes and {INT_MAX} elements")
         name = "cnnlSetTensorDescriptor" + ("" if strides is None else "Ex")
         setter = cnnl.first_of(name, f"{name}_v2")
         lists = [
@@ -138,11 +143,21 @@ class Session:
         """Copy a small array to the card. It is never freed, since that may wait for the card."""
         return Constant(self.context, array, self._idle[_size_class(array.nbytes)])
 
-    def one(self, dtype: np.dtype[Any]) -> Constant:
-        """Return device memory that holds the number 1 for ever."""
-        if dtype not in self._ones:
-            self._ones[dtype] = self.constant(np.ones(1, dtype))
-        return self._ones[dtype]
+    def lasting_constant(self, array: NDArray[Any]) -> Constant:
+        """Return device memory that holds a small array for ever."""
+        key = array.tobytes()
+        if key not in self._constants:
+            self._constants[key] = self.constant(array)
+        return self._constants[key]
+
+    def lasting(self, kind: str, *attribute: Any) -> int:
+        """Return the card's one descriptor of a kind whose destructor's name is not known."""
+        if kind not in self._lasting:
+            made = cnnl.fetch(f"cnnlCreate{kind}", POINTER)
+            if attribute:
+                cnnl.call(attribute[0], made, *attribute[1:])
+            self._lasting[kind] = made
+        return self._lasting[kind]
 
     def scratch(self, nbytes: int) -> Buffer:
         """Return memory for `stream`. It is kept, since freeing it may wait for the whole card."""

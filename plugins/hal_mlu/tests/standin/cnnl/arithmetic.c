@@ -2,11 +2,12 @@
 #include "common.h"
 
 typedef struct { int operation, compute_type; } Arithmetic;
+typedef union { float real; int32_t whole; } Scalar;
 
 typedef struct {
   int operation;
-  float alpha1, alpha2, beta;
-  Tensor a, b, c;
+  Scalar alpha1, alpha2, beta;
+  Tensor x[2], c;
   Workspace workspace;
 } Job;
 
@@ -14,33 +15,26 @@ LIFETIME(Arithmetic, ARITHMETIC, cnnlCreateOpTensorDescriptor, cnnlDestroyOpTens
 
 int cnnlSetOpTensorDescriptor(Handle handle, int operation, int compute_type, int nan) {
   FIND(Arithmetic, ARITHMETIC, settings, handle);
-  NEED(operation >= 0 && operation <= 2 && compute_type == CNNL_DTYPE_FLOAT);
+  NEED(operation >= 0 && operation <= 2);
+  NEED(compute_type == CNNL_DTYPE_FLOAT || compute_type == CNNL_DTYPE_INT32);
   NEED(nan == CNNL_PROPAGATE_NAN || nan == CNNL_NOT_PROPAGATE_NAN);
   *settings = (Arithmetic){operation, compute_type};
   return 0;
 }
 
 static int prepare(Job *job, Library *library, Handle a, Handle b, Handle c, size_t *workspace) {
-  TRY(describe_floats(library, &job->a, a));
-  TRY(describe_floats(library, &job->b, b));
-  TRY(describe_floats(library, &job->c, c));
-  NEED(job->a.rank == job->c.rank && job->b.rank == job->c.rank);
-  NEED(job->a.type == job->c.type && job->b.type == job->c.type);
-  *workspace = same_shape(&job->a, &job->b) ? 0 : 300;
-  for (int axis = 0; axis < job->c.rank; axis++) {
-    int64_t *left = &job->a.sizes[axis], *right = &job->b.sizes[axis], size = job->c.sizes[axis];
-    NEED((*left == size || *left == 1) && (*right == size || *right == 1));
-    NEED(*left == size || *right == size);
-    if (*left == 1) *left = size, job->a.strides[axis] = 0;
-    if (*right == 1) *right = size, job->b.strides[axis] = 0;
-  }
-  return 0;
+  TRY(describe_numbers(library, &job->x[0], a));
+  TRY(describe_numbers(library, &job->x[1], b));
+  TRY(describe_numbers(library, &job->c, c));
+  NEED(job->x[0].type == job->c.type && job->x[1].type == job->c.type);
+  *workspace = same_shape(&job->x[0], &job->x[1]) ? 0 : 300;
+  return broadcast(job->x, 2, &job->c);
 }
 
 #ifdef RELEASE_new
-int cnnlGetOpTensorWorkspaceSize_v2(Handle handle, Handle descriptor, const float *alpha1, Handle a,
-                                    const void *a_data, const float *alpha2, Handle b,
-                                    const void *b_data, const float *beta, Handle c,
+int cnnlGetOpTensorWorkspaceSize_v2(Handle handle, Handle descriptor, const Scalar *alpha1, Handle a,
+                                    const void *a_data, const Scalar *alpha2, Handle b,
+                                    const void *b_data, const Scalar *beta, Handle c,
                                     const void *c_data, size_t *bytes) {
   ENTER(handle);
   FIND(Arithmetic, ARITHMETIC, settings, descriptor);
@@ -58,22 +52,30 @@ int cnnlGetOpTensorWorkspaceSize(Handle handle, Handle a, Handle b, Handle c, si
 static int calculate(Card *card, void *arguments) {
   Job *job = arguments;
   TRY(spoil_workspace(card, &job->workspace));
-  char *a = data_of(card, &job->a), *b = data_of(card, &job->b), *c = data_of(card, &job->c);
+  char *a = data_of(card, &job->x[0]), *b = data_of(card, &job->x[1]), *c = data_of(card, &job->c);
   if (!a || !b || !c) return ILLEGAL_ACCESS;
   int type = job->c.type;
   for (int64_t i = 0, count = element_count(&job->c); i < count; i++) {
-    float left = job->alpha1 * load(type, a, offset_of(&job->a, i));
-    float right = job->alpha2 * load(type, b, offset_of(&job->b, i));
+    int64_t at_a = offset_of(&job->x[0], i), at_b = offset_of(&job->x[1], i);
+    if (type == CNNL_DTYPE_INT32) {
+      int64_t left = narrow((int64_t)job->alpha1.whole * ((int32_t *)a)[at_a]);
+      int64_t right = narrow((int64_t)job->alpha2.whole * ((int32_t *)b)[at_b]);
+      if (job->operation == CNNL_OP_TENSOR_SUB) right = -right;
+      ((int32_t *)c)[i] = narrow(job->operation == CNNL_OP_TENSOR_MUL ? left * right : left + right);
+      continue;
+    }
+    float left = job->alpha1.real * load(type, a, at_a);
+    float right = job->alpha2.real * load(type, b, at_b);
     if (job->operation == CNNL_OP_TENSOR_SUB) right = -right;
     float result = job->operation == CNNL_OP_TENSOR_MUL ? left * right : left + right;
-    store(type, c, i, job->beta ? result + job->beta * load(type, c, i) : result);
+    store(type, c, i, job->beta.real ? result + job->beta.real * load(type, c, i) : result);
   }
   return 0;
 }
 
-int cnnlOpTensor(Handle handle, Handle descriptor, const float *alpha1, Handle a,
-                 const void *a_data, const float *alpha2, Handle b, const void *b_data,
-                 void *workspace, size_t bytes, const float *beta, Handle c, void *c_data) {
+int cnnlOpTensor(Handle handle, Handle descriptor, const Scalar *alpha1, Handle a,
+                 const void *a_data, const Scalar *alpha2, Handle b, const void *b_data,
+                 void *workspace, size_t bytes, const Scalar *beta, Handle c, void *c_data) {
   ENTER(handle);
   FIND(Arithmetic, ARITHMETIC, settings, descriptor);
   NEED(settings->compute_type && alpha1 && alpha2 && beta);
@@ -81,8 +83,10 @@ int cnnlOpTensor(Handle handle, Handle descriptor, const float *alpha1, Handle a
   Job job = {settings->operation, *alpha1, *alpha2, *beta};
   size_t needed;
   TRY(prepare(&job, library, a, b, c, &needed));
-  TRY(locate(library, &job.a, a_data));
-  TRY(locate(library, &job.b, b_data));
+  bool whole = job.c.type == CNNL_DTYPE_INT32;
+  NEED(whole == (settings->compute_type == CNNL_DTYPE_INT32) && !(whole && beta->whole));
+  TRY(locate(library, &job.x[0], a_data));
+  TRY(locate(library, &job.x[1], b_data));
   TRY(locate(library, &job.c, c_data));
   TRY(take_workspace(library, &job.workspace, workspace, bytes, needed));
   return submit(library, calculate, &job, sizeof job);

@@ -68,6 +68,8 @@ bool is_dense(const Tensor *tensor);
 bool same_shape(const Tensor *a, const Tensor *b);
 int describe(Tensor *out, Handle descriptor);
 int describe_floats(Library *library, Tensor *out, Handle descriptor); /* dense ones */
+int describe_numbers(Library *library, Tensor *out, Handle descriptor); /* or int32 */
+int broadcast(Tensor *inputs, int count, const Tensor *output);
 int locate(Library *library, Tensor *tensor, const void *address);
 char *data_of(Card *card, const Tensor *tensor);
 int64_t offset_of(const Tensor *tensor, int64_t index); /* of the index-th element, row by row */
@@ -75,6 +77,7 @@ int64_t offset_of(const Tensor *tensor, int64_t index); /* of the index-th eleme
 /* numbers.c */
 double load(int type, const void *data, int64_t index);
 void store(int type, void *data, int64_t index, double value);
+int32_t narrow(int64_t value);
 float *read_floats(Card *card, const Tensor *tensor);              /* NULL after a fault */
 int write_floats(Card *card, const Tensor *tensor, float *values); /* frees them */
 float round_to(int type, float value);

@@ -55,6 +55,12 @@ void store(int type, void *data, int64_t index, double value) {
   }
 }
 
+/* Whether int32 arithmetic wraps is not known. */
+int32_t narrow(int64_t value) {
+  if (value == (int32_t)value || !has_quirk("saturates")) return (int32_t)value;
+  return value < 0 ? INT32_MIN : INT32_MAX;
+}
+
 float *read_floats(Card *card, const Tensor *tensor) {
   char *data = data_of(card, tensor);
   int64_t count = element_count(tensor);

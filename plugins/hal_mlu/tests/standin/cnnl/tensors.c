@@ -98,6 +98,29 @@ int describe_floats(Library *library, Tensor *out, Handle descriptor) {
   return 0;
 }
 
+int describe_numbers(Library *library, Tensor *out, Handle descriptor) {
+  TRY(describe(out, descriptor));
+  NEED(is_dense(out));
+  return out->type == CNNL_DTYPE_INT32 ? 0 : describe_floats(library, out, descriptor);
+}
+
+/* Stretches the inputs' axes of size 1. One of them must span each axis of the output. */
+int broadcast(Tensor *inputs, int count, const Tensor *output) {
+  for (int axis = 0; axis < output->rank; axis++) {
+    bool spanned = false;
+    for (Tensor *x = inputs; x < inputs + count; x++) {
+      NEED(x->rank == output->rank);
+      if (x->sizes[axis] == output->sizes[axis]) spanned = true;
+      else {
+        NEED(x->sizes[axis] == 1);
+        x->sizes[axis] = output->sizes[axis], x->strides[axis] = 0;
+      }
+    }
+    NEED(spanned);
+  }
+  return 0;
+}
+
 char *data_of(Card *card, const Tensor *tensor) {
   return memory_find(card, tensor->address, reach(tensor) * type_size(tensor->type));
 }

@@ -33,6 +33,9 @@ enum {
   CNNL_MATMUL_USE_BETA = 11,
 };
 
+enum { CNNL_REDUCE_NO_INDICES };
+enum { CNNL_32BIT_INDICES };
+
 /* From here on only the names are known. The numbers are made up, so nobody can guess them. */
 enum { CNNL_ACTIVATION_HARDSWISH = 0x51 };
 
@@ -41,6 +44,14 @@ enum {
   CNNL_ACTIVATION_PREFERENCE,
   CNNL_ACTIVATION_NAN_PROP,
   CNNL_ACTIVATION_APPROXIMATE,
+};
+
+enum { CNNL_LOG_E = 40, CNNL_LOG_2, CNNL_LOG_10 };
+enum { CNNL_DIV_MODE = 45, CNNL_DIV_TRUE };
+
+enum {
+  CNNL_LOGIC_OP_EQ = 90, CNNL_LOGIC_OP_NE, CNNL_LOGIC_OP_GT, CNNL_LOGIC_OP_GE, CNNL_LOGIC_OP_LT,
+  CNNL_LOGIC_OP_LE,
 };
 
 /* The pairs that torch_mlu converts in one call. */

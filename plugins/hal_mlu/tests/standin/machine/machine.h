@@ -68,7 +68,7 @@ extern _Thread_local Card *thread_context;
 /* handles.c: they are wider than an int, belong to one kind, and are never used twice. */
 typedef enum {
   QUEUE = 1, NOTIFIER, MODULE, KERNEL, LIBRARY, TENSOR, CONVOLUTION, POOLING, ACTIVATION,
-  ARITHMETIC, TRANSPOSE, MATMUL, MATMUL_ALGORITHM, MATMUL_RESULT, KINDS
+  ARITHMETIC, TRANSPOSE, MATMUL, MATMUL_ALGORITHM, MATMUL_RESULT, DIVISION, REDUCTION, NORM, KINDS
 } Kind;
 typedef void *Handle;
 Handle handle_new(Kind kind, void *object);
