@@ -19,6 +19,8 @@ is slow to pass between cores. With fewer, they share out the channels and so th
 
 # Elementwise work
 TRANSPOSE_SIDE = 64
+BYTE_CYCLES = 0.04
+"""For a byte that is read or written in whole vectors."""
 
 # Matrix products
 BLOCK_DEPTH = {16: 256, 32: 256, 64: 128}

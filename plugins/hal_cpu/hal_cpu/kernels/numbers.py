@@ -46,7 +46,11 @@ def read(code: Code, place: Pointer, lanes: int = 1, count: Value | None = None)
 
 def write(code: Code, place: Pointer, value: Value, count: Value | None = None) -> None:
     """Round floats to the type of `place`, and store them all or the first `count`."""
-    raw = narrow(code, value, place.element)
+    store_some(code, place, narrow(code, value, place.element), count)
+
+
+def store_some(code: Code, place: Pointer, raw: Value, count: Value | None) -> None:
+    """Store elements of any type as they are: all, or the first `count`."""
     if count is None:
         place.store(raw)
     elif 0 < code.form.masked_stores <= place.element.size:
