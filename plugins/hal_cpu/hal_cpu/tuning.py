@@ -22,6 +22,18 @@ TRANSPOSE_SIDE = 64
 BYTE_CYCLES = 0.04
 """For a byte that is read or written in whole vectors."""
 
+# Reductions, scans and indexing
+FOLD_CYCLES = 25
+"""For merging the lanes of one result."""
+NARROWEST_TOTALS = 256
+"""Along an outer axis, fewer columns at once would waste the prefetchers."""
+SHORTEST_PART = 64
+"""Of a result that is found in parts, so that their totals are few beside the input."""
+LONGEST_RESULT_TILES = 16
+"""A result that is more tiles of work than this is cut even if all threads have work."""
+SCAN_CYCLES = 0.5
+INDEXED_ROW_CYCLES = 20
+
 # Matrix products
 BLOCK_DEPTH = {16: 256, 32: 256, 64: 128}
 """By vector bytes: so many rows of a panel stay in the first-level cache."""

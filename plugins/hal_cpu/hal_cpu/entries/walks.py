@@ -122,7 +122,7 @@ def arrays_of(specs: Sequence[TensorSpec]) -> list[Array]:
 
 
 def axes_of(specs: Sequence[TensorSpec], shape: Sequence[int]) -> list[Axis]:
-    """Return the axes, innermost first. An operand stands still on the last ones if it lacks them."""
+    """Return the axes, innermost first. An operand has stride 0 on last axes that it lacks."""
     strides = [(*x.strides, *[0] * (len(shape) - x.ndim)) for x in specs]
     return list(map(Axis, shape, zip(*strides, strict=True)))[::-1]
 
@@ -175,3 +175,26 @@ def plan_walk(
     each = ceil_div(blocks, ceil_div(size, per_tile))
     walk = Walk(down, across, depth, height, width, blocks, each, len(outer), len(deeper))
     return walk, *outer, *deeper
+
+
+def vector_axis_first(
+    machine: Machine, inputs: Sequence[Array], kept: Sequence[Axis], deep: Sequence[Axis]
+) -> tuple[list[Axis], list[Axis], bool]:
+    """Put each list's best axis for vectors first, and say whether the deep one is the better."""
+    lanes = machine.form.vector_bytes // 4
+
+    def cycles(axis: Axis, each_line: float = tuning.ROW_MOVE_CYCLES) -> float:
+        gaps = [
+            abs(s) * element(x.dtype).size
+            for x, s in zip(inputs, axis.strides, strict=False)
+            if s not in (0, 1)
+        ]
+        singly = sum(1 if 2 * gap <= LINE_BYTES else 4 for gap in gaps)
+        return float((ceil_div(axis.size, lanes) * (1 + singly * lanes) + each_line) / axis.size)
+
+    kept, deep = (_with_first(axes, min(axes, key=cycles)) for axes in (kept, deep))
+    return kept, deep, cycles(deep[0], tuning.FOLD_CYCLES) < cycles(kept[0])
+
+
+def _with_first(axes: Sequence[Axis], first: Axis) -> list[Axis]:
+    return sorted(axes, key=lambda axis: axis is not first)

@@ -45,7 +45,7 @@ class Walk(NamedTuple):
     rows: Axis
     columns: Axis
     depth: Axis
-    """The axis that is reduced, scanned or indexed. A reduction's others are the deep axes."""
+    """The axis that is reduced, scanned or scattered. A reduction's others are the deep axes."""
     block_rows: Word = 1
     block_columns: Word = 1
     blocks: Word = 1
