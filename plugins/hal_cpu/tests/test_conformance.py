@@ -5,5 +5,6 @@ test_conformance = conformance_test(
     native=[
         *("events", "graphs.capture", "launch", "memory.dlpack", "streams.priorities"),
         *("conv.*.*", "elementwise", "matmul", "pool", "softmax"),
+        *("primitives.*.*", "primitives.indices", "primitives.long", "operations.resize.*"),
     ],
 )

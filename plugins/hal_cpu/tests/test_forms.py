@@ -4,6 +4,8 @@ A form that the host cannot run is run with its own widths and register tiles on
 instructions, and every kernel that this needed is also compiled for the real thing.
 """
 
+import itertools
+import math
 import re
 
 import numpy as np
@@ -12,6 +14,7 @@ from llvmlite import binding
 
 import hal_core as hal
 from hal_core.contract import reference
+from hal_core.ops.mapping import mapper
 from hal_cpu.jit import cache, compiler, forms
 from hal_cpu.kernels.microkernel import microkernel
 
@@ -115,6 +118,52 @@ def test_elementwise_work_matches_numpy(cpu):
     assert np.array_equal(hal.add(a, b).numpy(), a + b)
     assert np.array_equal(hal.copy(a.T, order="C").numpy(), a.T)
     check(hal.activate(a, "tanh"), np.tanh(a.astype(np.float64)))
+
+
+def test_transcendental_functions_are_within_a_few_units_in_the_last_place(cpu):
+    edges = np.float32([0, -0.0, 1, -1, 1e-45, 88.72, -103.9, 10.05, np.inf, -np.inf, np.nan])
+    x = np.concatenate([RANDOM.integers(1 << 32, size=3000, dtype="uint32").view("float32"), edges])
+    x = np.concatenate([x, *(draw(1000) * scale for scale in (0.5, 3, 40, 1e6))])
+    meanings = {"erf": np.vectorize(math.erf), "erfc": np.vectorize(math.erfc), "pow": np.power}
+    names = [
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "log2",
+        "log10",
+        "tanh",
+        "sin",
+        "cos",
+        "tan",
+        *meanings,
+    ]
+    powers = RANDOM.permutation(
+        np.concatenate([x[::2], RANDOM.integers(-9, 9, len(x) // 2)], dtype="f")
+    )
+
+    def each(x, power):
+        return [*(getattr(x, name)() for name in names[:-1]), x.pow(power)]
+
+    results = mapper(2, "each").run((cpu.tensor(x), cpu.tensor(powers)), (each, None), None, None)
+    for name, result in zip(names, results, strict=True):
+        with np.errstate(all="ignore"):
+            operands = np.float64([x, powers][: 1 + (name == "pow")])
+            exact = (meanings.get(name) or getattr(np, name))(*operands)
+            found, rounded = result.numpy(), exact.astype("float32")
+        usual, numbers = np.isfinite(rounded) & (exact != 0), ~np.isnan(exact)
+        assert (abs(found[usual] - exact[usual]) <= 4 * np.spacing(abs(rounded[usual]))).all(), name
+        np.testing.assert_array_equal(found[~usual], rounded[~usual], name)
+        np.testing.assert_array_equal(np.signbit(found[numbers]), np.signbit(exact[numbers]), name)
+
+
+def test_reductions_and_scans_match_numpy_along_and_across_their_vectors(cpu):
+    x = RANDOM.integers(-50, 50, (23, 203)).astype("float32")
+    x[[5, 9, 9], [170, 3, 170]] = np.nan
+    x[:, 7] = x[7] = -np.inf
+    for name, axis in itertools.product(("sum", "max", "argmax", "cumulative_sum"), (0, 1)):
+        result = getattr(hal, name)(x, axis=axis).numpy()
+        np.testing.assert_array_equal(result, getattr(np, name)(x, axis=axis), name)
 
 
 @pytest.mark.parametrize("half", [np.float16, hal.bfloat16], ids=["float16", "bfloat16"])

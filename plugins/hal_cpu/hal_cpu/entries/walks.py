@@ -64,8 +64,7 @@ class Task(NamedTuple):
                 steps.append(kernel_step(note, (), 1, (table, *places[first : first + each])))
             places = [WORKSPACE]
         code = kernel(machine.form, self.generator, *self.arguments)
-        tiles = ceil_div(walk.blocks, walk.blocks_per_tile)
-        return [*steps, kernel_step(code, self.parameters, tiles, places)]
+        return [*steps, kernel_step(code, self.parameters, walk.tiles, places)]
 
 
 class _ProgramWithNumbers(Program):
@@ -163,8 +162,8 @@ def plan_walk(
         most_rows: Of a block.
     """
     unit = Axis(1, (0,) * len(axes[0].strides))
-    across, down, *outer = *axes, *[unit] * (3 - len(axes))
-    depth, *deeper = *deep, *[unit] * (2 - len(deep))
+    across, down, *outer = list(axes) + [unit] * (3 - len(axes))
+    depth, *deeper = list(deep) + [unit] * (2 - len(deep))
     size = math.prod(axis.size for axis in axes)
     per_tile = machine.units_per_tile(size, cycles_each)
     pieces = ceil_div(across.size, int(min(pad_up(per_tile, columns[0]), columns[1])))

@@ -63,12 +63,15 @@ def scatter(module: Module, operands: tuple[Operand, ...], combine: Expression, 
                     line.store(0, at, line.evaluate(combine, at, count)[0], dtype, count)
 
         each = walker.elements if order == "depth" else walker.rows
-        with walker.blocks() as block, each(block) as starts, code.loop(walk.depth.size) as depth:
-            places = walker.moved(starts, walk.depth, depth)
+        with (
+            walker.blocks() as block,
+            each(block) as starts,
+            walker.along(starts, walk.depth, 0, walk.depth.size) as places,
+        ):
             if order == "vectors":
                 update(places, block.first_column, block.end_column)
             elif order == "depth":
                 update(places, code.word(0), code.word(1))
             else:
-                with code.loop(block.end_column, start=block.first_column) as column:
-                    update(walker.moved(places, walk.columns, column), code.word(0), code.word(1))
+                with walker.along(places, walk.columns, block.first_column, block.end_column) as at:
+                    update(at, code.word(0), code.word(1))

@@ -121,6 +121,10 @@ class _Reducer:
         a, b = earlier[0], later[0]
         if self._kind in (*_SUMS, Reduction.PROD):
             return [a + b if self._kind in _SUMS else a * b]
+        if a.is_float and self._kind not in PLACES and self._code.form.name == "neon":
+            return [
+                a.apply("maximum" if self._greatest else "minimum", b)
+            ]  # One instruction there.
         stays = compare(a, ">=" if self._greatest else "<=", b, self.types[0])
         stays = stays | a.is_nan() if a.is_float else stays
         return [stays.select(old, new) for old, new in zip(earlier, later, strict=True)]

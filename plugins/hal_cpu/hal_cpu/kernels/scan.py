@@ -48,8 +48,7 @@ def scan_across(module: Module, operands: tuple[Operand, ...], expression: Expre
         with walker.blocks() as block, walker.rows(block) as places:
             with code.loop(block.end_column - block.first_column, step=lanes) as at:
                 room[at] = code.constant(0, room.element.storage, lanes)
-            with code.loop(walker.walk.depth.size) as depth:
-                starts = walker.moved(places, walker.walk.depth, depth)
+            with walker.along(places, walker.walk.depth, 0, walker.walk.depth.size) as starts:
                 line = Line(walker, starts, walker.walk.columns, lanes)
                 for at, count in vectors(code, block.first_column, block.end_column, lanes):
                     before = room + (at - block.first_column)

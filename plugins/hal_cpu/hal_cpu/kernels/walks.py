@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
-from hal_core.contract import Expression
+from hal_core.contract import Expression, ceil_div
 from hal_cpu.jit.builder import Code, Module, Word, flatten
 from hal_cpu.jit.values import F64, I32, Pointer, Value, element
 from hal_cpu.kernels.elementwise import Access
@@ -52,6 +52,11 @@ class Walk(NamedTuple):
     blocks_per_tile: Word = 1
     outer_axes: Word = 1
     deep_axes: Word = 1
+
+    @property
+    def tiles(self) -> int:
+        """How many tiles the step has."""
+        return ceil_div(self.blocks, self.blocks_per_tile)
 
 
 class Block(NamedTuple):
@@ -108,19 +113,28 @@ class Walker:
             yield Block(number, places, row, end_row, column, end_column)
 
     @contextmanager
-    def rows(self, block: Block) -> Iterator[list[Pointer]]:
+    def along(
+        self, places: Sequence[Pointer], axis: Axis, first: Value | int, end: Value
+    ) -> Iterator[list[Pointer]]:
+        """Loop over part of an axis. It adds the strides, since LLVM would multiply each time."""
+        offsets = [self.code.variable(stride * first) for stride in axis.strides]
+        with self.code.loop(end, start=first):
+            yield self._offset(places, [offset.value for offset in offsets])
+            for offset, stride in zip(offsets, axis.strides, strict=True):
+                offset.value += stride
+
+    def rows(self, block: Block) -> AbstractContextManager[list[Pointer]]:
         """Loop over a block's rows, with the places of their column 0."""
-        with self.code.loop(block.end_row, start=block.first_row) as row:
-            yield self.moved(block.places, self.walk.rows, row)
+        return self.along(block.places, self.walk.rows, block.first_row, block.end_row)
 
     @contextmanager
     def elements(self, block: Block) -> Iterator[list[Pointer]]:
         """Loop over a block's rows and columns."""
         with (
-            self.rows(block) as places,
-            self.code.loop(block.end_column, start=block.first_column) as column,
+            self.rows(block) as starts,
+            self.along(starts, self.walk.columns, block.first_column, block.end_column) as places,
         ):
-            yield self.moved(places, self.walk.columns, column)
+            yield places
 
     def moved(self, places: Sequence[Pointer], axis: Axis, index: Value) -> list[Pointer]:
         """Return the places so far along an axis."""
@@ -204,11 +218,16 @@ class Line:
         return value.ne(0) if operand.dtype == "bool" else value
 
     def _spaced(self, place: Pointer, stride: Value, count: Value | None) -> Value:
-        code, raw = self._code, place.load().splat(self._lanes).raw
-        for lane in range(1, self._lanes):
-            index = lane if count is None else (count - 1).at_most(lane)
-            raw = code.builder.insert_element(raw, place[stride * index].raw, I32(lane))
-        return Value(code.builder, raw)
+        lanes = [n if count is None else (count - 1).at_most(n) for n in range(self._lanes)]
+        return assembled([place[stride * lane] for lane in lanes])
+
+
+def assembled(scalars: Sequence[Value]) -> Value:
+    """Return the vector of these. Gather instructions are slower than this on many processors."""
+    builder, raw = scalars[0].builder, scalars[0].splat(len(scalars)).raw
+    for lane, scalar in enumerate(scalars[1:], 1):
+        raw = builder.insert_element(raw, scalar.raw, I32(lane))
+    return Value(builder, raw)
 
 
 def vectors(
