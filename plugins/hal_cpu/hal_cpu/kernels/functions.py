@@ -65,6 +65,10 @@ def activate(x: Value, name: str | None) -> Value:
         case "gelu":
             tail = _erfc(abs(x) * math.sqrt(0.5)) * 0.5
             return x * (x < 0).select(tail, 1 - tail)
+        case "gelu_tanh":
+            # (1 + tanh(z)) / 2 is sigmoid(2 * z), which does not cancel where z is negative.
+            slope = math.sqrt(8 / math.pi)
+            return x * _sigmoid(x * (x * x).fma(0.044715 * slope, slope))
         case "hardswish":
             return x * ((x + 3).at_least(0).at_most(6) * (1 / 6))
     raise ValueError(f"There is no activation called {name!r}.")
