@@ -32,6 +32,13 @@ def entries(machine: Machine, problem: ConvProblem) -> list[Entry]:
     if problem.direction is Direction.BACKWARD_WEIGHTS:
         return _weight_gradient_entries(machine, work)
     backward = problem.direction is Direction.BACKWARD_DATA
+    return correlation_entries(machine, work, problem.constant_weights, backward=backward)
+
+
+def correlation_entries(
+    machine: Machine, work: Correlation, constant_weights: bool, *, backward: bool = False
+) -> list[Entry]:
+    """Offer the entries that compute `y`, or with `backward` the gradient of `x`."""
 
     def build(work: Correlation, correlate: Callable[[Machine, Correlation], list[Step]]) -> Run:
         # The depthwise kernel needs its packed weights to stay the weights.
@@ -62,10 +69,10 @@ def entries(machine: Machine, problem: ConvProblem) -> list[Entry]:
             )
             found.append(Entry(name="depthwise", build=run, rank=_SPECIAL, packing=packing))
     elif not backward and work.y.strides[2] == 1 and work.y.shape[2] > 1:
-        found += _packed_entries(machine, work, problem.constant_weights)
+        found += _packed_entries(machine, work, constant_weights)
     if winograd.applies(machine, work):
         parts = data_gradient(work)[0] if backward else [work]
-        found.append(_winograd_entry(machine, parts[0], problem.constant_weights))
+        found.append(_winograd_entry(machine, parts[0], constant_weights))
     return found
 
 

@@ -142,7 +142,8 @@ class Tiling:
         blocks = max(round(depth / tuning.BLOCK_DEPTH[machine.form.vector_bytes]), 1)
         if on_stack:
             blocks = ceil_div(depth, _STACK_DEPTH)
-        elif self._by_strips:
+        elif self._by_strips or (work.packed and read_once):
+            # No panel need stay in the first-level cache, and long runs come faster from memory.
             blocks = ceil_div(depth, LONGEST_SIDE)
         self._block_depth = min(pad_up(ceil_div(depth, blocks), 16), depth, LONGEST_SIDE)
         blocks = ceil_div(depth, self._block_depth)
