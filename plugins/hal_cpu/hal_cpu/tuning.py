@@ -39,6 +39,8 @@ BLOCK_DEPTH = {16: 256, 32: 256, 64: 128}
 """By vector bytes: so many rows of a panel stay in the first-level cache."""
 SINGLE_ROW_VECTORS = 12
 """The width of a panel where `a` is one row, and `b` is read where it lies."""
+SHORT_ROW_BYTES = 512
+"""A `b` whose rows are further apart is copied, since they would crowd a few sets of the cache."""
 GATHER_ROWS_AHEAD = 6
 """How far ahead the copy of a block prefetches."""
 SCRATCH_BYTES = (512 << 10, 1 << 20)
@@ -103,3 +105,7 @@ DEPTHWISE_PREFETCH_BYTES = 256 << 10
 # Softmax
 SOFTMAX_COLUMN_BYTES = 256 << 10
 """Along an outer axis, columns are taken in blocks of about this size."""
+
+# Norms
+NORM_VECTOR_CYCLES = 8
+NORM_GROUP_CYCLES = 80

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import struct
 from array import array
 from collections.abc import Sequence
 
@@ -13,6 +12,7 @@ from hal_core.contract import ElementwiseKind, ElementwiseProblem, Entry, Run, T
 from hal_core.contract.toolkit import merge_axes
 from hal_cpu import tuning
 from hal_cpu.entries.machine import Machine, Strided
+from hal_cpu.jit.builder import float_word
 from hal_cpu.jit.cache import kernel
 from hal_cpu.kernels.elementwise import Access, Axis, Walk, mapping, transposition
 from hal_cpu.kernels.numbers import SQUARE
@@ -99,7 +99,7 @@ def map_step(
     blocks = ceil_div(rows.size, block_rows) * ceil_div(columns.size, block_columns)
     blocks *= math.prod(axis.size for axis in outer)
     blocks_per_tile = ceil_div(blocks, ceil_div(y.size, per_tile))
-    (bits,) = struct.unpack("q", struct.pack("d", 0.0 if scalar is None else scalar))
+    bits = float_word(0.0 if scalar is None else scalar)
     walk = Walk(rows, columns, block_rows, block_columns, blocks, blocks_per_tile, bits, len(outer))
     return kernel_step(code, (walk, *outer), ceil_div(blocks, blocks_per_tile), places)
 

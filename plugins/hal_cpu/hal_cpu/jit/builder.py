@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar
@@ -38,6 +39,11 @@ def flatten(record: Sequence[Any]) -> list[Any]:
         else:
             words.append(field)
     return words
+
+
+def float_word(number: float) -> int:
+    """Return a float64's bits, which is how a record holds it."""
+    return int(struct.unpack("q", struct.pack("d", number))[0])
 
 
 class Module:

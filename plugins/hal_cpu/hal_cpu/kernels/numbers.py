@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir
 
@@ -40,8 +40,12 @@ def lanes_of(form: Form, dtype: str) -> int:
 
 def read(code: Code, place: Pointer, lanes: int = 1, count: Value | None = None) -> Value:
     """Load floats in their working type. With `count` only so many are read, and the rest are 0."""
-    raw = place.load(lanes) if count is None else _load_some(code, place, lanes, count)
-    return widen(code, raw, place.element)
+    return widen(code, load(code, place, lanes, count), place.element)
+
+
+def load(code: Code, place: Pointer, lanes: int, count: Value | None) -> Value:
+    """The same for any type, as it lies."""
+    return place.load(lanes) if count is None else _load_some(code, place, lanes, count)
 
 
 def write(code: Code, place: Pointer, value: Value, count: Value | None = None) -> None:
@@ -66,6 +70,23 @@ def store_some(code: Code, place: Pointer, raw: Value, count: Value | None) -> N
 def first_lanes(code: Code, lanes: int, count: Value) -> Value:
     """Return the mask of the first `count` lanes."""
     return code.lane_numbers(lanes) < count.cast("trunc", I32)
+
+
+def fold(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Combine all lanes into one number."""
+    while value.lanes > 2:
+        half = value.lanes // 2
+        value = combine(*(value.shuffle(value, range(at, at + half)) for at in (0, half)))
+    return combine(value.lane(0), value.lane(1))
+
+
+def each_vector(code: Code, count: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
+    """Loop over `count` elements. Yields (offset, None), then (offset, number) for the rest."""
+    whole = count & -lanes
+    with code.loop(whole, step=lanes) as offset:
+        yield offset, None
+    with code.when(whole < count):
+        yield whole, count - whole
 
 
 def _load_some(code: Code, place: Pointer, lanes: int, count: Value) -> Value:

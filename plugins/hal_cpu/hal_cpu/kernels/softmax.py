@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hal_cpu.jit.builder import Code, Module, Word
 from hal_cpu.jit.values import F64, Pointer, Value, element
 from hal_cpu.kernels.functions import exp
-from hal_cpu.kernels.numbers import first_lanes, lanes_of, read, working_element, write
+from hal_cpu.kernels.numbers import first_lanes, fold, lanes_of, read, working_element, write
 
 WIDEST_BLOCK = 1024
 _CHUNK = 1024
@@ -100,14 +100,6 @@ class _Formula(NamedTuple):
         return (spot.read(_Y) if kept else exp(spot.read(_X) - peak)) * summary
 
 
-def _fold(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """Combine all lanes into one number."""
-    while value.lanes > 2:
-        half = value.lanes // 2
-        value = combine(*(value.shuffle(value, range(at, at + half)) for at in (0, half)))
-    return combine(value.lane(0), value.lane(1))
-
-
 def _units(code: Code, dtype: str) -> tuple[Softmax, list[Pointer], Value, Value]:
     plan, operands = code.read(Softmax, code.arguments[0]), code.pointer(code.arguments[1])
     first = code.arguments[2] * plan.units_per_tile
@@ -144,7 +136,7 @@ def softmax_rows(module: Module, dtype: str, log: bool, backward: bool) -> None:
                     last = spot(whole, rest)
                     peaks[1].value = peaks[1].value.at_least(last.masked(last.read(_X), -math.inf))
                 pairs = [peaks[at].value.at_least(peaks[at + 1].value) for at in (0, 2)]
-                peak = _fold(pairs[0].at_least(pairs[1]), Value.at_least).splat(lanes)
+                peak = fold(pairs[0].at_least(pairs[1]), Value.at_least).splat(lanes)
 
             zeros = code.constant(0, scalar, lanes)
             partials = [code.variable(zeros) for _ in range(formula.sums)]
@@ -164,7 +156,7 @@ def softmax_rows(module: Module, dtype: str, log: bool, backward: bool) -> None:
                     for partial, term in zip(partials, terms, strict=True):
                         partial.value += term
                 for partial, total in zip(partials, totals, strict=True):
-                    total.value += _fold(partial.value, Value.__add__).cast("fpext", F64)
+                    total.value += fold(partial.value, Value.__add__).cast("fpext", F64)
                     partial.value = zeros
             rounded = [total.value.cast("fptrunc", scalar) for total in totals]
             summary = formula.summary(rounded).splat(lanes)
