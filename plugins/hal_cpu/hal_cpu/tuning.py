@@ -109,3 +109,13 @@ SOFTMAX_COLUMN_BYTES = 256 << 10
 # Norms
 NORM_VECTOR_CYCLES = 8
 NORM_GROUP_CYCLES = 80
+
+# Attention
+ATTENTION_KEYS = 256
+"""The keys of one block, which with their values stay in the second-level cache."""
+ATTENTION_ROWS = 480
+"""The most queries that share one copy of a block. Neither may pass a block's LONGEST_SIDE."""
+ATTENTION_BAND_STRIPS = 4
+"""The strips whose scores exist at once, in the first-level cache."""
+ATTENTION_COPY_ROWS = 16
+"""Copying a block costs as much as this many queries."""

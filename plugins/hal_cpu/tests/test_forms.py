@@ -105,6 +105,21 @@ def test_softmax_matches_the_reference(cpu, dtype, axis):
     check(hal.softmax(x, axis=axis), reference.softmax(x, axis))
 
 
+def test_norms_match_numpy(cpu):
+    x = draw(2, 38, 9, channels_last=True)
+    groups = x.astype(np.float64).reshape(2, 2, -1)
+    expected = (groups - groups.mean(2, keepdims=True)) / groups.std(2, keepdims=True)
+    check(hal.group_norm(x, 2, eps=0), expected.reshape(x.shape))
+    check(hal.layer_norm(x.reshape(2, 2, -1), eps=0), expected)
+
+
+@pytest.mark.parametrize("queries", [1, 13])
+def test_attention_matches_numpy(cpu, queries):
+    q, k, v, mask = draw(1, queries, 19), draw(1, 75, 19), draw(1, 75, 64), draw(queries, 75) > 0
+    weights = np.exp(q.astype(np.float64) @ k[0].T / 4) * mask
+    check(hal.attention(q, k, v, mask, scale=0.25), weights @ v / weights.sum(2, keepdims=True))
+
+
 @pytest.mark.parametrize(("pool", "kind"), [(hal.max_pool, "max"), (hal.avg_pool, "average")])
 def test_pooling_matches_the_reference(cpu, pool, kind):
     x, settings = draw(2, 70, 9, 8, channels_last=True), geometry(stride=2)

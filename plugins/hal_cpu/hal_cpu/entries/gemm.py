@@ -10,7 +10,14 @@ from hal_core.contract import ceil_div, dense_strides, pad_up
 from hal_cpu import tuning
 from hal_cpu.entries.elementwise import copy_step, sum_steps
 from hal_cpu.entries.machine import Machine, Strided
-from hal_cpu.entries.matrices import Matrix, Move, cheapest_gather, cheapest_scatter, count
+from hal_cpu.entries.matrices import (
+    Matrix,
+    Move,
+    buffer_stride,
+    cheapest_gather,
+    cheapest_scatter,
+    count,
+)
 from hal_cpu.entries.registers import microkernels, register_tile, share_sizes
 from hal_cpu.jit.cache import kernel
 from hal_cpu.jit.linker import MachineCode
@@ -22,7 +29,6 @@ from hal_cpu.programs import NOWHERE, WORKSPACE, Step, kernel_step
 
 _CLAMPS = {None: Clamp.NONE, "relu": Clamp.RELU, "relu6": Clamp.RELU6}
 _STACK_DEPTH = 32
-_SHORT_ROW_BYTES = 512
 _SHALLOWEST_SPLIT = 128
 _MOST_BLOCKS_IN_ONE_SUM = 1024
 
@@ -115,7 +121,7 @@ class Tiling:
             self._scratch = scratch_bytes(machine) // machine.threads
 
         whole_vectors = self._columns % tile.lanes == 0
-        short_rows = abs(work.b.row_stride) * kind.size <= _SHORT_ROW_BYTES
+        short_rows = abs(work.b.row_stride) * kind.size <= tuning.SHORT_ROW_BYTES
         read_once = self._rows <= tile.rows
         b_lies = whole_vectors and work.b.is_plain(kind.name) and (short_rows or read_once)
         if b_lies and self._rows == 1 and not work.packed:
@@ -219,9 +225,7 @@ class Tiling:
         )
 
     def _pitch(self, columns: int) -> int:
-        """An odd number of cache lines, so that a column's elements spread over all sets."""
-        line = 64 // self._kind.size
-        return (ceil_div(columns + SLACK, line) | 1) * line
+        return buffer_stride(columns, self._kind.size)
 
     def _partial_results(self) -> Matrix:
         place = WORKSPACE.at(scratch_bytes(self._machine))
@@ -285,7 +289,7 @@ class Tiling:
         source: Matrix | None,
         move: Move | None,
         owners: list[MachineCode],
-        pitch: int = 0,
+        stride: int = 0,
         offset: int = 0,
     ) -> Operand:
         if source is None:
@@ -295,7 +299,7 @@ class Tiling:
         variant = (source.dtype, move.pitch, source.code_bits, move.swapped)
         owners.append(kernel(self._machine.form, gather, *variant))
         view = (source.transposed if move.swapped else source).view()
-        return Operand(view, owners[-1].address, move.swapped, source.group_stride, pitch, offset)
+        return Operand(view, owners[-1].address, move.swapped, source.group_stride, stride, offset)
 
     def _join_splits(self) -> list[Step]:
         result, parts = self._result, self._work.out

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hal_core.contract import UnsupportedError, ceil_div
 from hal_cpu import tuning
 from hal_cpu.entries.machine import Strided
-from hal_cpu.kernels.views import MOST_AXES, Axis, View
+from hal_cpu.kernels.views import MOST_AXES, SLACK, Axis, View
 from hal_cpu.programs import Place
 
 
@@ -124,6 +124,12 @@ def merged(axes: Iterable[Axis]) -> tuple[Axis, ...]:
 def count(axes: Sequence[Axis]) -> int:
     """Return the number of rows or columns that these axes make."""
     return int(math.prod(axis.size for axis in axes))
+
+
+def buffer_stride(columns: int, itemsize: int) -> int:
+    """Return a buffer's row stride: an odd number of lines, so a column spreads over all sets."""
+    line = 64 // itemsize
+    return (ceil_div(columns + SLACK, line) | 1) * line
 
 
 class Move(NamedTuple):
