@@ -19,7 +19,6 @@ from hal_core.contract import (
     DeviceLostError,
     DeviceNotFoundError,
     OutOfMemoryError,
-    Problem,
     pad_up,
 )
 from hal_core.contract.sizes import format_size
@@ -27,6 +26,7 @@ from hal_opencl import drivers, probe
 from hal_opencl.errors import translated
 
 if TYPE_CHECKING:
+    from hal_core.contract.toolkit.portable import PortableKernels
     from hal_opencl.kernels import Kernel
 
 _PAGE = 4096
@@ -45,16 +45,11 @@ class OpenCLContext(DeviceContext):
         """A sub-buffer starts at a multiple of this many bytes."""
         self.alignment = max(self.view_alignment, 64)
         self.has_float64 = bool(info.extra["float64"])
-        self.kernels: dict[tuple[str, bool], Kernel] = {}
+        self.kernels: dict[tuple[str, str], Kernel] = {}
+        self.portable: PortableKernels | None = None
         self._housekeeping = cl.CommandQueue(self.native)
         self._allocated = 0
         self._lock = threading.Lock()
-
-    def computes(self, problem: Problem) -> bool:
-        """Say whether the device has arithmetic for the problem's types."""
-        return self.has_float64 or not any(
-            spec.dtype.name == "float64" for spec in problem.operands if spec is not None
-        )
 
     def build(self, source: str, options: list[str]) -> cl.Program:
         """Compile a program, or raise PyOpenCL's error."""

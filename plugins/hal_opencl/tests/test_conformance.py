@@ -14,9 +14,13 @@ test_conformance = conformance_test(
         "events.*",
         "launch.*",
         "elementwise.copy",
+        "primitives.indices",
         *(
             f"{operation}.{dtype}"
-            for operation in ("elementwise.*", "conv.forward", "softmax.*", "pool.*", "matmul")
+            for operation in (
+                *("elementwise.*", "conv.*", "softmax.*", "pool.*", "matmul"),
+                *("primitives.functions", "primitives.reductions"),
+            )
             for dtype in ("float32", "float16", "bfloat16")
         ),
     ],

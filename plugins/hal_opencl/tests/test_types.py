@@ -1,4 +1,4 @@
-"""What the kernels do by hand: conversions, and walks over many axes."""
+"""Conversions, walks over many axes, and devices without float64."""
 
 import itertools
 

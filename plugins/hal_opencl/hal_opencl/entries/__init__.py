@@ -1,22 +1,21 @@
-"""One module for each kind of problem."""
+"""The portable kernels, and beside them those that are faster for using local memory."""
 
 from collections.abc import Callable
 from typing import Any
 
 from hal_core import contract
-from hal_opencl.entries import elementwise, pool, products, softmax
+from hal_opencl import kernels
+from hal_opencl.entries import products, softmax
 
-_ARITHMETIC: dict[type[contract.Problem], Callable[..., list[contract.Entry]]] = {
+_TILED: dict[type[contract.Problem], Callable[..., list[contract.Entry]]] = {
     contract.ConvProblem: products.conv_entries,
     contract.MatmulProblem: products.matmul_entries,
-    contract.PoolProblem: pool.entries,
-    contract.SoftmaxProblem: softmax.entries,
 }
 
 
 def offer(context: Any, problem: contract.Problem) -> list[contract.Entry]:
-    """Return the entries for a problem; none for a type that has no kernel here."""
-    if type(problem) is contract.ElementwiseProblem:  # A copy may need no arithmetic.
-        return elementwise.entries(context, problem)
-    entries = _ARITHMETIC.get(type(problem))
-    return entries(context, problem) if entries and context.computes(problem) else []
+    """Return the entries for a problem; none for one that the device has no arithmetic for."""
+    portable, tiled = kernels.portable(context).entries(problem), _TILED.get(type(problem))
+    if portable and type(problem) is contract.SoftmaxProblem:
+        return softmax.entries(context, problem)  # It shares rows too, and needs no workspace.
+    return [*tiled(context, problem), *portable] if tiled and portable else portable

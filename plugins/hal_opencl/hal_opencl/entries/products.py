@@ -1,4 +1,4 @@
-"""Forward convolution and matrix products, which share their kernels."""
+"""Forward convolution and matrix products, in tiles."""
 
 from __future__ import annotations
 
@@ -15,10 +15,9 @@ from hal_core.contract import (
     TensorSpec,
     ceil_div,
 )
+from hal_core.contract.toolkit.portable import activation_code, type_code
 from hal_opencl import kernels
 from hal_opencl.context import OpenCLContext
-from hal_opencl.devices import GROUP_SIZE
-from hal_opencl.kernels import in_3d
 
 _TILE_ROWS, _TILE_FILTERS = 64, 64
 # With fewer rows or filters than this, nearly all of a tile would be padding.
@@ -27,7 +26,7 @@ _ONE, _NONE = (1, 1, 1), (0, 0, 0)
 
 
 def conv_entries(context: OpenCLContext, problem: ConvProblem) -> list[Entry]:
-    """Offer both kernels for any forward convolution."""
+    """Offer the kernel for any forward convolution."""
     if problem.direction is not Direction.FORWARD:
         return []
     x, w, y = problem.x, problem.w, problem.y
@@ -40,23 +39,23 @@ def conv_entries(context: OpenCLContext, problem: ConvProblem) -> list[Entry]:
         tap_strides = tuple(-step for step in tap_strides)
     fields = [
         *(problem.groups, rows, filters, channels, channels * math.prod(taps)),
-        *(*in_3d(x.shape[2:], 1), *in_3d(y.shape[2:], 1), *in_3d(taps, 1)),
-        *in_3d(problem.stride, 1),
-        *in_3d([before for before, _ in problem.padding], 0),
-        *in_3d(problem.dilation, 1),
+        *(*_in_3d(x.shape[2:], 1), *_in_3d(y.shape[2:], 1), *_in_3d(taps, 1)),
+        *_in_3d(problem.stride, 1),
+        *_in_3d([before for before, _ in problem.padding], 0),
+        *_in_3d(problem.dilation, 1),
         *_image_strides(x, channels),
-        *(filters * w.strides[0], *w.strides[:2], *in_3d(tap_strides, 0)),
+        *(filters * w.strides[0], *w.strides[:2], *_in_3d(tap_strides, 0)),
         *_image_strides(problem.residual, filters),
         *_image_strides(y, filters),
         w_start,
-        *(kernels.type_code(y), kernels.type_code(problem.bias), filters),
-        kernels.activation_code(problem.activation),
+        *(type_code(y), type_code(problem.bias), filters),
+        activation_code(problem.activation),
     ]
     return _entries(context, y, fields)
 
 
 def matmul_entries(context: OpenCLContext, problem: MatmulProblem) -> list[Entry]:
-    """Offer both kernels for any product: a convolution of one tap, with a group a matrix."""
+    """Offer the kernel for any product: a convolution of one tap, with a group a matrix."""
     a, b, y = problem.a, problem.b, problem.y
     depth = a.shape[2]
     fields = [
@@ -67,8 +66,8 @@ def matmul_entries(context: OpenCLContext, problem: MatmulProblem) -> list[Entry
         *_image_strides(None, 0),
         *(*y.strides, *_NONE),
         0,
-        *(kernels.type_code(y), kernels.type_code(problem.bias), 0),
-        kernels.activation_code(problem.activation),
+        *(type_code(y), type_code(problem.bias), 0),
+        activation_code(problem.activation),
     ]
     return _entries(context, y, fields)
 
@@ -76,16 +75,17 @@ def matmul_entries(context: OpenCLContext, problem: MatmulProblem) -> list[Entry
 def _image_strides(spec: TensorSpec | None, group_channels: int) -> tuple[int, ...]:
     if spec is None:
         return (*_NONE, *_NONE)
-    return (group_channels * spec.strides[1], *spec.strides[:2], *in_3d(spec.strides[2:], 0))
+    return (group_channels * spec.strides[1], *spec.strides[:2], *_in_3d(spec.strides[2:], 0))
 
 
 def _entries(context: OpenCLContext, y: TensorSpec, fields: list[int]) -> list[Entry]:
-    """Return the entries for the fields of a `Product` (see product.cl)."""
+    """Return the entry for the fields of a `Product` (see product.cl)."""
     groups, rows, filters = fields[:3]
 
-    def build(name: str, launched: int, **constants: int) -> Run:
-        kernel = kernels.load(context, name, y.dtype.name == "float64", **constants)
-        launch = kernel.bind(launched, kernels.pack(fields))
+    def build() -> Run:
+        kernel = kernels.load(context, "tiled", y, TILE_ROWS=_TILE_ROWS, TILE_FILTERS=_TILE_FILTERS)
+        tiles = groups * ceil_div(rows, _TILE_ROWS) * ceil_div(filters, _TILE_FILTERS)
+        launch = kernel.bind(tiles, fields)
 
         def run(stream: object, buffers: Sequence[Buffer | None], workspace: object) -> None:
             if len(buffers) == 4:  # A matrix product has no residual.
@@ -94,12 +94,9 @@ def _entries(context: OpenCLContext, y: TensorSpec, fields: list[int]) -> list[E
 
         return run
 
-    tiles = groups * ceil_div(rows, _TILE_ROWS) * ceil_div(filters, _TILE_FILTERS)
-    return [
-        Entry(
-            name="tiled",
-            rank=20 if min(rows, filters) >= _NARROWEST_TILED else 0,
-            build=lambda: build("tiled", tiles, TILE_ROWS=_TILE_ROWS, TILE_FILTERS=_TILE_FILTERS),
-        ),
-        Entry(name="direct", rank=10, build=lambda: build("direct", ceil_div(y.size, GROUP_SIZE))),
-    ]
+    fills_tiles = min(rows, filters) >= _NARROWEST_TILED
+    return [Entry(name="tiled", rank=20 if fills_tiles else -1, build=build)]
+
+
+def _in_3d(values: Sequence[int], filler: int) -> tuple[int, ...]:
+    return (*[filler] * (3 - len(values)), *values)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hal_core.contract import Entry, Run, SoftmaxProblem, ceil_div
+from hal_core.contract.toolkit.portable import type_code
 from hal_opencl import kernels
 from hal_opencl.context import OpenCLContext
 from hal_opencl.devices import GROUP_SIZE
@@ -18,11 +19,10 @@ def entries(context: OpenCLContext, problem: SoftmaxProblem) -> list[Entry]:
 
     def build() -> Run:
         team = _team(rows, length, inner)
-        fields = (rows, length, inner, team, kernels.type_code(problem.y))
-        kernel = kernels.load(context, "softmax", problem.y.dtype.name == "float64")
+        fields = (rows, length, inner, team, type_code(problem.y))
+        kernel = kernels.load(context, "softmax", problem.y)
         return kernel.bind(
-            ceil_div(rows * team, GROUP_SIZE),
-            kernels.pack([*fields, problem.log, problem.dy is not None]),
+            ceil_div(rows * team, GROUP_SIZE), [*fields, problem.log, problem.dy is not None]
         )
 
     return [Entry(name="rows", build=build)]

@@ -1,5 +1,5 @@
-// A grouped 3-D convolution as a matrix product, which tiled.cl and direct.cl compute. A row is an
-// output position, a column a filter, and the sum runs over taps and channels.
+// A grouped 3-D convolution as a matrix product, in which a row is an output position, a column a
+// filter, and the sum runs over taps and channels.
 
 typedef struct {
     long d, h, w;
@@ -40,7 +40,7 @@ bool is_inside(long3 position, Extent extent) {
 }
 
 // Applies the epilogue. `y_row` and `residual_row` are the indices of the row's first filter.
-void finish(real sum, const Product *p, long group, long filter, global const char *bias,
+void finish(scalar sum, const Product *p, long group, long filter, global const char *bias,
             global const char *residual, long residual_row, global char *y, long y_row) {
     if (p->bias_type != ABSENT)
         sum += load(bias, group * p->bias_group_stride + filter, p->bias_type);

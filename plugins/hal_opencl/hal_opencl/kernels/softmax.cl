@@ -5,7 +5,7 @@ typedef struct {
 } Rows;
 
 KERNEL softmax(OPERAND(x), OPERAND(dy), OPERAND(y), Rows p) {
-    local real peaks[GROUP_SIZE], totals[GROUP_SIZE];
+    local scalar peaks[GROUP_SIZE], totals[GROUP_SIZE];
     int worker = get_local_id(0), member = worker % (int)p.team, leader = worker - member;
     long row = worker_number() / p.team;
     // A spare worker has nothing to do, but takes the same path past the barriers.
@@ -15,7 +15,7 @@ KERNEL softmax(OPERAND(x), OPERAND(dy), OPERAND(y), Rows p) {
     for (long index = start + member * p.inner; index < start + length * p.inner; \
          index += p.team * p.inner)
 
-    real peak = -INFINITY;
+    scalar peak = -INFINITY;
     if (!p.is_backward) FOR_EACH_INDEX(index) peak = greater(peak, load(PLACE(x), index, p.type));
     peaks[worker] = peak;
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -24,20 +24,20 @@ KERNEL softmax(OPERAND(x), OPERAND(dy), OPERAND(y), Rows p) {
     // An infinite peak meets itself here, which makes the whole row NaN.
     Sum share = {0};
     FOR_EACH_INDEX(index) {
-        real x = load(PLACE(x), index, p.type);
+        scalar x = load(PLACE(x), index, p.type);
         if (p.is_backward) add_to(&share, load(PLACE(dy), index, p.type) * (p.is_log ? 1 : x));
         else add_to(&share, exp(x - peak));
     }
     totals[worker] = total(share);
     barrier(CLK_LOCAL_MEM_FENCE);
-    real sum = 0;
+    scalar sum = 0;
     for (int other = 0; other < p.team; other++) sum += totals[leader + other];
 
-    real log_sum = log(sum);
+    scalar log_sum = log(sum);
     FOR_EACH_INDEX(index) {
-        real x = load(PLACE(x), index, p.type), result;
+        scalar x = load(PLACE(x), index, p.type), result;
         if (p.is_backward) {
-            real dy = load(PLACE(dy), index, p.type);
+            scalar dy = load(PLACE(dy), index, p.type);
             result = p.is_log ? dy - exp(x) * sum : x * (dy - sum);
         } else {
             result = p.is_log ? x - peak - log_sum : exp(x - peak) / sum;

@@ -8,9 +8,9 @@
 #define BLOCK_ROWS (TILE_ROWS * BLOCKS_ACROSS / GROUP_SIZE)
 
 #if DOUBLE
-typedef double8 real8;
+typedef double8 scalar8;
 #else
-typedef float8 real8;
+typedef float8 scalar8;
 #endif
 
 typedef struct {
@@ -21,7 +21,7 @@ typedef struct {
 KERNEL tiled(OPERAND(x), OPERAND(w), OPERAND(bias), OPERAND(residual), OPERAND(y), Product p) {
     local Row rows[TILE_ROWS];
     // The spare columns spread the workers' writes over the memory banks.
-    local real inputs[STEP][TILE_ROWS + 1], weights[STEP][TILE_FILTERS + 1];
+    local scalar inputs[STEP][TILE_ROWS + 1], weights[STEP][TILE_FILTERS + 1];
 
     int worker = get_local_id(0);
     long rest = group_number();
@@ -43,7 +43,7 @@ KERNEL tiled(OPERAND(x), OPERAND(w), OPERAND(bias), OPERAND(residual), OPERAND(y
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 
-    real8 sums[BLOCK_ROWS];
+    scalar8 sums[BLOCK_ROWS];
     for (int i = 0; i < BLOCK_ROWS; i++) sums[i] = 0;
     int block_row = worker / BLOCKS_ACROSS * BLOCK_ROWS, block_filter = worker % BLOCKS_ACROSS * 8;
 
@@ -68,10 +68,10 @@ KERNEL tiled(OPERAND(x), OPERAND(w), OPERAND(bias), OPERAND(residual), OPERAND(y
         barrier(CLK_LOCAL_MEM_FENCE);
 
         // Summed apart first, which also keeps the rounding error of a long sum down.
-        real8 recent[BLOCK_ROWS];
+        scalar8 recent[BLOCK_ROWS];
         for (int i = 0; i < BLOCK_ROWS; i++) recent[i] = 0;
         for (int k = 0; k < STEP; k++) {
-            real8 weight = vload8(0, &weights[k][block_filter]);
+            scalar8 weight = vload8(0, &weights[k][block_filter]);
 #pragma unroll
             for (int i = 0; i < BLOCK_ROWS; i++) recent[i] += inputs[k][block_row + i] * weight;
         }
@@ -79,7 +79,7 @@ KERNEL tiled(OPERAND(x), OPERAND(w), OPERAND(bias), OPERAND(residual), OPERAND(y
         barrier(CLK_LOCAL_MEM_FENCE);
     }
 
-    real results[BLOCK_ROWS * 8];
+    scalar results[BLOCK_ROWS * 8];
     for (int i = 0; i < BLOCK_ROWS; i++) vstore8(sums[i], i, results);
 #pragma unroll 1
     for (int i = 0; i < BLOCK_ROWS * 8; i++) {
