@@ -21,11 +21,24 @@ _FILES = {
     "entries.py": "hal_$name/entries.py",
     "test_conformance.py": "tests/test_conformance.py",
 }
+KERNELS = {
+    "numpy": {},
+    "c": {
+        "c/kernels.py": "hal_$name/kernels.py",
+        "c/entries.py": "hal_$name/entries.py",
+        "c/test_conformance.py": "tests/test_conformance.py",
+    },
+}
+"""For each way to get kernels, the files that it adds or replaces."""
+_KERNEL_ROWS = {
+    "numpy": "`hal_$name/entries.py` | its kernels, a strided copy first",
+    "c": "`hal_$name/kernels.py` | its language, compiler and launch",
+}
 # Narrower than Python's identifiers, since it also ends the name of a distribution.
 _NAME = re.compile(r"[a-z]([a-z0-9_]{0,62}[a-z0-9])?")
 
 
-def write_plugin(name: str, parent: Path) -> Path:
+def write_plugin(name: str, parent: Path, kernels: str = "numpy") -> Path:
     """Write the folder `hal_NAME` in `parent`, whole or not at all, and return it."""
     if not _NAME.fullmatch(name) or name in RESERVED_NAMES:
         raise ArgumentError(
@@ -33,17 +46,19 @@ def write_plugin(name: str, parent: Path) -> Path:
             "of a-z, 0-9 and _, which starts with a letter, does not end in _, and is none of "
             f"{', '.join(RESERVED_NAMES)}."
         )
+    sources = {target: source for source, target in (_FILES | KERNELS[kernels]).items()}
+    row = Template(_KERNEL_ROWS[kernels]).substitute(name=name)
     folder = parent / f"hal_{name}"
     try:
         folder.mkdir()
     except FileExistsError:
         raise ArgumentError(f"{folder} already exists. Move it, or choose another name.") from None
     try:
-        for source, target in _FILES.items():
+        for target, source in sources.items():
             text = (resources.files(__name__) / "files" / f"{source}.tmpl").read_text("utf-8")
             path = folder / Template(target).substitute(name=name)
             path.parent.mkdir(exist_ok=True)
-            path.write_text(Template(text).substitute(name=name), "utf-8")
+            path.write_text(Template(text).substitute(name=name, kernels=row), "utf-8")
     except BaseException:
         shutil.rmtree(folder)
         raise
