@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+MARKS ?= not long
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PROJECTS := pyproject.toml $(wildcard plugins/*/pyproject.toml)
@@ -17,7 +18,7 @@ demo: $(VENV)/.demo
 	$(BIN)/hal bench resnet50
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m '$(MARKS)' $(PYTEST_ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

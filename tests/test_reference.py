@@ -24,7 +24,8 @@ torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
 SEEDS = range(40)
-TORCH_ACTIVATIONS = {name: getattr(F, name) for name in map(str, Activation)}
+TORCH_ACTIVATIONS = {name: getattr(F, name, None) for name in map(str, Activation)}
+TORCH_ACTIVATIONS["gelu_tanh"] = torch.nn.GELU("tanh")
 SPECIAL = [-np.inf, -800.0, -30.0, -3.0, -0.0, 0.0, 3.0, 6.0, 30.0, 800.0, np.nan]
 
 

@@ -1,6 +1,9 @@
 """A newcomer's first three commands, from the wheel, outside the checkout, with no downloads."""
 
+import pytest
 
+
+@pytest.mark.long
 def test_a_generated_plugin_installs_and_passes_unedited(environment):
     hal = environment.bin / "hal"
     environment.pip("install", "--no-compile", environment.source)

@@ -107,6 +107,9 @@ class Calls:
         self.number += 1
         return (hal.add(self.x, self.number).numpy() == self.values + self.number).all()
 
+    def indexing(self):
+        return (2 - self.x[0, [1, 0], 0]).numpy().tolist() == [-2, 2]
+
     def layer(self):
         results = self.conv(self.x), hal.Conv(self.w)(self.x, stream=self.stream)
         return all(y.numpy().tolist() == [[[2, 3, 4, 5]] * 2] for y in results)
@@ -151,12 +154,15 @@ def settled_use(dev):
     return dev.memory_stats().in_use
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n == "replay" else pytest.mark.long) for n in CALLS]
+)
 def test_a_call_is_right_after_ctrl_c_on_any_line(dev, name, other_thread):
     sabotage(dev, name, KeyboardInterrupt, other_thread)
 
 
 @pytest.mark.parametrize("name", ["round_trip", "new_plan", "capture"])
+@pytest.mark.long
 def test_a_call_is_right_after_a_memory_error_on_any_line(name, other_thread):
     sabotage(hal.device("cpu"), name, MemoryError, other_thread)
 

@@ -167,6 +167,7 @@ print(*(new - old for old, new in zip(before, after)))
 """
 
 
+@pytest.mark.long
 def test_a_million_operations_and_ten_thousand_streams_leave_the_process_flat(dev, python):
     name = dev.info.backend
     # The simulator is the same core under slower streams, so it gets a tenth of the operations.

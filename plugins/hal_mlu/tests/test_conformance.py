@@ -53,6 +53,7 @@ def assert_conforms(hal_command, device, only=(), partial=PARTIAL, **settings):
     assert ended.returncode == 0
 
 
+@pytest.mark.long
 def test_the_second_of_two_mlu590_passes_the_whole_suite(hal_command):
     assert_conforms(hal_command, "mlu:1", CARDS="590,590")
 
