@@ -91,6 +91,38 @@ def others(dtype):
     check(reference.matmul(x.numpy(), matrix.numpy()), hal.matmul, x, matrix)
 
 
+def primitives(dtype):
+    x, tall = exact((3, 20011), dtype), exact((9001, 13), dtype)
+    for tensor, axis in ((x, 1), (tall, 0), (tall, 1)):
+        host = tensor.numpy().astype(float)
+        check(host * host, hal.square, tensor)
+        check(host.sum(axis), hal.sum, tensor, axis=axis)
+        check(host.cumsum(axis), hal.cumulative_sum, tensor, axis=axis)
+    host, updates = tall.numpy(), exact((70, 13), dtype)
+    indices = random.integers(-9001, 9001, (70, 13))
+    check(
+        np.take_along_axis(host, indices, 0),
+        hal.take_along_axis,
+        tall,
+        device.tensor(indices),
+        axis=0,
+    )
+    np.maximum.at(host, (indices, np.arange(13)), updates.numpy())
+    check(host, hal.scatter, tall, device.tensor(indices), updates, reduce="max")
+
+
+def layers(dtype):
+    for length in (104, 2056, 32760):
+        x = exact((3, length), dtype)
+        host = x.numpy().astype(float)
+        check((host - host.mean(1)[:, None]) / host.std(1)[:, None], hal.layer_norm, x, eps=0)
+    q, k, v = (exact((1, 2, length, 72), dtype) for length in (131, 150, 150))
+    queries, keys, values = (tensor.numpy().astype(float) for tensor in (q, k, v))
+    weights = np.exp(queries @ keys.swapaxes(2, 3) / 8) * np.tri(131, 150)
+    expected = weights @ values / weights.sum(3, keepdims=True)
+    check(expected, hal.attention, q, k, v, scale=1 / 8, causal=True)
+
+
 if len(sys.argv) > 1:
     imitate(tuple(map(int, sys.argv[1].split("."))))
 device = hal.device("cuda")
@@ -104,4 +136,6 @@ softmaxes((5, 1001), np.float32)
 softmaxes((2, 40008), np.float16)
 softmaxes((3, 150, 22), hal.bfloat16)
 others(np.float16)
+primitives(np.float16)
+layers(np.float16)
 print(*sorted(seen))

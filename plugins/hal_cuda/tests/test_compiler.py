@@ -10,11 +10,24 @@ import pytest
 from hal_core import contract
 from hal_core.contract import BackendUnavailableError, TensorSpec, dense_strides
 from hal_cuda import compiler, libraries
-from hal_cuda.entries import conv_depthwise, conv_few_channels, conv_plain, conv_tiled, softmax
+from hal_cuda.entries import (
+    attention,
+    conv_depthwise,
+    conv_few_channels,
+    conv_plain,
+    conv_tiled,
+    softmax,
+)
 from hal_cuda.entries.elementwise import strided_kernel, transposing_kernel
+from hal_cuda.entries.gather import gather_kernel
 from hal_cuda.entries.kernel import compiler_options, divisor
+from hal_cuda.entries.map import map_kernel
 from hal_cuda.entries.matmul import plain_kernel
+from hal_cuda.entries.norm import norm_kernel
 from hal_cuda.entries.pool import pool_kernel
+from hal_cuda.entries.reduce import reduce_kernels
+from hal_cuda.entries.scan import scan_kernels
+from hal_cuda.entries.scatter import scatter_kernel
 
 
 @pytest.fixture
@@ -110,6 +123,33 @@ def kernels_for(capability):
         yield conv_tiled.tiled_kernel(gpu, floats, tiling._replace(warp_groups=False))
 
 
+def operation_kernels(capability):
+    gpu = SimpleNamespace(
+        capability=capability,
+        multiprocessors=100,
+        has_clusters=capability >= (9, 0),
+        max_shared_bytes=99 << 10,
+    )
+    x, places, fault = spec(2, 32768), spec(2, 32768, dtype="int64"), spec(dtype="int32")
+    nodes = contract.Node("input", "float32"), contract.Node("gelu_tanh", "float32", (0,))
+    mapped = {"expression": contract.Expression(nodes, (1,)), "inputs": (x,)}
+    yield map_kernel(contract.MapProblem(**mapped, results=(x,)))
+    finding = contract.ReduceProblem(**mapped, kind="argmax", results=(spec(2, dtype="int64"),))
+    yield reduce_kernels(gpu, finding, True)[0][0]
+    yield scan_kernels(gpu, contract.ScanProblem(**mapped, results=(x,)), True)[0][0]
+    indexed = {"indices": places, "y": x, "fault": fault}
+    yield gather_kernel(contract.GatherProblem(x=spec(3, 2, 32768), **indexed))
+    yield scatter_kernel(
+        contract.ScatterProblem(x=x, updates=x, combine="maximum", **indexed), True
+    )
+    yield norm_kernel(gpu, contract.NormProblem(x=x, y=x, eps=0.0, centred=True))
+    q = spec(1, 1, 8, 8, order=range(4))
+    attending = contract.AttentionProblem(q=q, k=q, v=q, y=q, scale=1.0)
+    yield attention.plain_kernel(attending)
+    if capability >= (8, 0):
+        yield attention.tiled_kernel(gpu, attending, 64)
+
+
 @pytest.mark.parametrize(("kilobytes", "blocks"), [(227, 3), (163, 2), (99, 1)])
 def test_a_tiling_asks_for_no_more_blocks_than_the_cards_shared_memory_holds(kilobytes, blocks):
     gpu = SimpleNamespace(max_shared_bytes=kilobytes << 10)
@@ -152,7 +192,7 @@ def test_a_missing_header_comes_with_the_wheels_for_this_compiler(version):
 def test_every_kernel_compiles_for_each_generation(version, capability):
     if capability >= (10, 0) and version.startswith("12."):
         pytest.skip("needs NVRTC 13")
-    for kernel in kernels_for(capability):
+    for kernel in (*kernels_for(capability), *operation_kernels(capability)):
         cubin = compiler.compile_source(kernel.source(), kernel.file, compiler_options(capability))
         assert cubin.startswith(b"\x7fELF")
         assert (kernel.function or kernel.file).encode() in cubin

@@ -10,6 +10,7 @@ test_conformance = conformance_test(
         *("enumeration", "events", "graphs.capture", "launch"),
         *("memory.dlpack", "memory.pinned", "streams.borrow", "streams.priorities"),
         *("conv.*.*", "elementwise", "matmul", "pool", "softmax"),
+        "primitives.*",
     ],
 )
 test_huge_tensors = conformance_test("cuda", only=["large.dense"], thorough=True)

@@ -25,6 +25,13 @@ class ProductAttribute(IntEnum):
     BIAS_POINTER = 8
 
 
+class Epilogue(IntEnum):
+    """Bits that may be combined."""
+
+    BIAS = 4
+    GELU_TANH = 32
+
+
 class LayoutAttribute(IntEnum):
     BATCH_COUNT = 5
     BATCH_STRIDE = 6
@@ -52,7 +59,6 @@ class Algorithm(ctypes.Structure):
 
 
 DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
-EPILOGUE_BIAS = 4
 REDUCE_IN_COMPUTE_TYPE = 2
 
 _ALLOCATION_FAILED = 3

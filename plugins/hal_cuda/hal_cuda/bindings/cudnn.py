@@ -30,6 +30,10 @@ class Kind(IntEnum):
     GRAPH = 15
     VARIANT_PACK = 16
     TENSOR = 17
+    MATMUL = 18
+    MATMUL_OPERATION = 19
+    REDUCTION = 21
+    REDUCTION_OPERATION = 22
 
 
 class Type(IntEnum):
@@ -49,6 +53,7 @@ class Type(IntEnum):
     NUMERICAL_NOTE = 11
     POINTWISE_MODE = 14
     DESCRIPTOR = 15
+    REDUCTION_OPERATOR = 18
     BEHAVIOR_NOTE = 19
 
 
@@ -65,6 +70,7 @@ class Attribute(IntEnum):
     POINTWISE_MODE = 0, Type.POINTWISE_MODE
     POINTWISE_PRECISION = 1, Type.DATA_TYPE
     POINTWISE_NAN_PROPAGATION = 2, Type.NAN_PROPAGATION
+    POINTWISE_AXIS = 9, Type.INT64
     CONVOLUTION_PRECISION = 100, Type.DATA_TYPE
     CONVOLUTION_MODE = 101, Type.CONVOLUTION_MODE
     CONVOLUTION_DILATIONS = 102, Type.INT64
@@ -105,6 +111,7 @@ class Attribute(IntEnum):
     OPERATION_X = 751
     OPERATION_B = 752
     OPERATION_Y = 753
+    OPERATION_T = 758
     GRAPH_HANDLE = 800, Type.HANDLE
     GRAPH_OPERATIONS = 801
     TENSOR_ALIGNMENT = 900, Type.INT64
@@ -113,6 +120,7 @@ class Attribute(IntEnum):
     TENSOR_STRIDES = 903, Type.INT64
     TENSOR_ID = 906, Type.INT64
     TENSOR_IS_VIRTUAL = 907, Type.BOOLEAN
+    TENSOR_IS_BY_VALUE = 908, Type.BOOLEAN
     PACK_IDS = 1000, Type.INT64
     PACK_POINTERS = 1001, Type.POINTER
     PACK_WORKSPACE = 1003, Type.POINTER
@@ -120,6 +128,16 @@ class Attribute(IntEnum):
     ENGINE_INDEX = 1301, Type.INT64
     ENGINE_NUMERICAL_NOTES = 1303, Type.NUMERICAL_NOTE
     ENGINE_BEHAVIOR_NOTES = 1305, Type.BEHAVIOR_NOTE
+    MATMUL_PRECISION = 1500, Type.DATA_TYPE
+    MATMUL_A = 1520
+    MATMUL_B = 1521
+    MATMUL_C = 1522
+    MATMUL_SETTINGS = 1523
+    REDUCTION_OPERATOR = 1600, Type.REDUCTION_OPERATOR
+    REDUCTION_PRECISION = 1601, Type.DATA_TYPE
+    REDUCTION_X = 1610
+    REDUCTION_Y = 1611
+    REDUCTION_SETTINGS = 1612
 
 
 class Note(IntEnum):
@@ -135,7 +153,20 @@ class Note(IntEnum):
 
 class Pointwise(IntEnum):
     ADD = 0
+    MULTIPLY = 1
+    DIVIDE = 6
+    SUBTRACT = 9
+    EXP = 13
+    LOG = 15
     RELU = 100
+    GREATER_EQUAL = 303
+    INDEX = 501
+    SELECT = 601
+
+
+class Reduction(IntEnum):
+    SUM = 0
+    MAX = 3
 
 
 class Heuristics(IntEnum):
@@ -143,7 +174,7 @@ class Heuristics(IntEnum):
     MODE_A = 3
 
 
-DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 9}
+DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "int32": 4, "bfloat16": 9, "bool": 11}
 CROSS_CORRELATION = 1
 PROPAGATE_NAN = 1
 BEHAVIOR_RUNTIME_COMPILATION = 0

@@ -80,7 +80,7 @@ MEMORY_TYPE_DEVICE = 2
 LAUNCH_CONFIG = struct.Struct("7I4xQQI4x")
 """CUlaunchConfig: grid, block, shared bytes; stream; attributes and their number."""
 
-_MOST_ARGUMENT_BYTES = 4096
+MOST_ARGUMENT_BYTES = 4096
 _LAUNCH_ATTRIBUTE = struct.Struct("I4x3I52x")
 # After these, every later call on the context fails.
 FATAL = frozenset((214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 911))
@@ -122,7 +122,7 @@ def launch_area() -> tuple[memoryview, Any, Any]:
 
     It holds a CUlaunchConfig, the size of the kernel's arguments, and then the arguments.
     """
-    area = ctypes.create_string_buffer(LAUNCH_CONFIG.size + 8 + _MOST_ARGUMENT_BYTES)
+    area = ctypes.create_string_buffer(LAUNCH_CONFIG.size + 8 + MOST_ARGUMENT_BYTES)
     size = ctypes.addressof(area) + LAUNCH_CONFIG.size
     extra = (ctypes.c_void_p * 5)(_Extra.BUFFER, size + 8, _Extra.BUFFER_SIZE, size, _Extra.END)
     # ctypes passes the result of `byref` on as it is, but converts anything else on each call.

@@ -103,7 +103,7 @@ def _offer(
     return list(found.values())
 
 
-def _describe(problem: ConvProblem, engine: Engine) -> Entry:
+def _describe(problem: ConvProblem, engine: Engine[Graph]) -> Entry:
     tensor_cores = engine.has(Note.TENSOR_CORE)
     declared = Entry(
         name=engine.name(),
@@ -119,7 +119,7 @@ def _describe(problem: ConvProblem, engine: Engine) -> Entry:
 
 def _engines(
     context: CudaContext, problem: ConvProblem, order: Sequence[int], fused: bool
-) -> Iterator[Engine]:
+) -> Iterator[Engine[Graph]]:
     try:
         graph = Graph(context, problem, order)
     except BackendError:

@@ -42,7 +42,7 @@ class _NotTakenError(Exception):
     """The engine refuses a sample. This is not stored, since its cause may pass."""
 
 
-def build_checked(engine: Engine, entry: Entry) -> Run:
+def build_checked(engine: Engine[Graph], entry: Entry) -> Run:
     """Build an engine, or raise UnsupportedError unless it is seen to keep our promises."""
     context, problem = engine.graph.context, engine.graph.problem
     card = context.info.name, context.capability, context.multiprocessors
@@ -59,7 +59,7 @@ def build_checked(engine: Engine, entry: Entry) -> Run:
     raise UnsupportedError("it takes no problem that is small enough for a known-answer check")
 
 
-def _examine(engine: Engine, sample: ConvProblem) -> bytes:
+def _examine(engine: Engine[Graph], sample: ConvProblem) -> bytes:
     """Return the findings as JSON."""
     context = engine.graph.context
     with _beside_captures():
@@ -70,7 +70,7 @@ def _examine(engine: Engine, sample: ConvProblem) -> bytes:
         return json.dumps(known_answers.examine(sample, solve)).encode()
 
 
-def _twin(engine: Engine, sample: ConvProblem) -> Engine:
+def _twin(engine: Engine[Graph], sample: ConvProblem) -> Engine[Graph]:
     """Plan the same engine for the sample, with the same knobs if they suit it."""
     context = engine.graph.context
     with contextlib.suppress(BackendError):
@@ -87,7 +87,7 @@ def _twin(engine: Engine, sample: ConvProblem) -> Engine:
     raise _NotTakenError
 
 
-def _planned(engine: Engine) -> Engine:
+def _planned(engine: Engine[Graph]) -> Engine[Graph]:
     engine.workspace_bytes()
     return engine
 

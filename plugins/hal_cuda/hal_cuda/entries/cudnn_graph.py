@@ -1,12 +1,13 @@
-"""A convolution as a cuDNN operation graph, its engines, and their plans."""
+"""cuDNN's operation graphs, that of a convolution, and engines and their plans."""
 
 from __future__ import annotations
 
 import ctypes
+import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from hal_core.contract import (
     BackendError,
@@ -24,35 +25,30 @@ from hal_cuda.bindings.cudnn import Attribute, Descriptor, Heuristics, Kind, Not
 if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
 
+FIRST_VIRTUAL_ID = 100
+
 _MOST_CONFIGS = 128
 _MOST_KNOBS = 16
 _REMEMBERED_PACKS = 32
 _USEFUL_ALIGNMENT = 16
-_FIRST_VIRTUAL_ID = 100
+
+AnyGraph = TypeVar("AnyGraph", bound="OperationGraph")
 
 
-class Graph:
-    """The graph of a problem whose operands are all dense in `order`.
+class OperationGraph:
+    """Operations on tensors, whose `ids` are their places among a `run`'s buffers."""
 
-    A tensor's id is its place among the problem's operands.
-    """
-
-    def __init__(self, context: CudaContext, problem: ConvProblem, order: Sequence[int]) -> None:
-        self.context = context
-        self.ids = [place for place, spec in enumerate(problem.operands) if spec]
-        self.problem, self.order = problem, order
-        precision = "float64" if problem.x.dtype.name == "float64" else "float32"
-        self._precision = cudnn.DATA_TYPES[precision]
-        self._virtual_id = _FIRST_VIRTUAL_ID
+    def __init__(self, context: CudaContext, ids: list[int], operations: list[Descriptor]) -> None:
+        self.context, self.ids = context, ids
         self.descriptor = Descriptor(
             Kind.GRAPH,
             {
-                Attribute.GRAPH_OPERATIONS: self._operations(),
+                Attribute.GRAPH_OPERATIONS: operations,
                 Attribute.GRAPH_HANDLE: planning_handle(context),
             },
         )
 
-    def engines(self, mode: Heuristics) -> Iterator[Engine]:
+    def engines(self, mode: Heuristics) -> Iterator[Engine[Self]]:
         """Return what one of cuDNN's heuristics proposes, best first."""
         heuristics = Descriptor(
             Kind.HEURISTICS,
@@ -61,9 +57,20 @@ class Graph:
         found = heuristics.children(Attribute.HEURISTICS_RESULTS, Kind.ENGINE_CONFIG, _MOST_CONFIGS)
         return (Engine(self, config) for config in found)
 
+
+class Graph(OperationGraph):
+    """The graph of a convolution whose operands are all dense in `order`."""
+
+    def __init__(self, context: CudaContext, problem: ConvProblem, order: Sequence[int]) -> None:
+        self.problem, self.order = problem, order
+        self._precision = "float64" if problem.x.dtype.name == "float64" else "float32"
+        self._virtual_ids = itertools.count(FIRST_VIRTUAL_ID)
+        ids = [place for place, spec in enumerate(problem.operands) if spec]
+        super().__init__(context, ids, self._operations())
+
     def _operations(self) -> list[Descriptor]:
         problem = self.problem
-        operands = [spec and self._tensor(spec, i) for i, spec in enumerate(problem.operands)]
+        operands = [self._tensor(s, i) if s else None for i, s in enumerate(problem.operands)]
         if problem.direction is Direction.BACKWARD_DATA:
             return [self._convolution(x=operands[2], w=operands[1], y=operands[0])]
         if problem.direction is Direction.BACKWARD_WEIGHTS:
@@ -77,27 +84,19 @@ class Graph:
         results = [*(self._tensor(problem.y, None) for _ in steps), y]
         operations = [self._convolution(x=x, w=w, y=results[0])]
         for (mode, other), source, result in zip(steps, results, results[1:], strict=False):
-            operations.append(self._pointwise(mode, source, other, result))
+            operations.append(pointwise(mode, [source, other], result, self._precision))
         return operations
 
     def _tensor(self, spec: TensorSpec, place: int | None) -> Descriptor:
         shape = spec.shape
         if spec.ndim == 1:
             shape = (1, spec.size, *[1] * len(self.problem.stride))
-        self._virtual_id += 1
-        virtual = place is None
-        return Descriptor(
-            Kind.TENSOR,
-            {
-                Attribute.TENSOR_TYPE: (
-                    self._precision if virtual else cudnn.DATA_TYPES[spec.dtype.name]
-                ),
-                Attribute.TENSOR_SHAPE: shape,
-                Attribute.TENSOR_STRIDES: dense_strides(shape, self.order),
-                Attribute.TENSOR_ID: self._virtual_id if virtual else place,
-                Attribute.TENSOR_ALIGNMENT: min(spec.alignment, _USEFUL_ALIGNMENT),
-                Attribute.TENSOR_IS_VIRTUAL: virtual,
-            },
+        return tensor(
+            next(self._virtual_ids) if place is None else place,
+            self._precision if place is None else spec.dtype.name,
+            shape,
+            dense_strides(shape, self.order),
+            alignment=min(spec.alignment, _USEFUL_ALIGNMENT),
         )
 
     def _convolution(self, *, x: Any, w: Any, y: Any) -> Descriptor:
@@ -105,7 +104,7 @@ class Graph:
         geometry = Descriptor(
             Kind.CONVOLUTION,
             {
-                Attribute.CONVOLUTION_PRECISION: self._precision,
+                Attribute.CONVOLUTION_PRECISION: cudnn.DATA_TYPES[self._precision],
                 Attribute.CONVOLUTION_MODE: cudnn.CROSS_CORRELATION,
                 Attribute.CONVOLUTION_AXES: len(problem.stride),
                 Attribute.CONVOLUTION_PADDING_BEFORE: [before for before, _ in problem.padding],
@@ -121,27 +120,62 @@ class Graph:
         attributes = {Attribute[f"{direction}_{name}"]: value for name, value in values.items()}
         return Descriptor(Kind[direction], attributes)
 
-    def _pointwise(self, mode: Pointwise, source: Any, other: Any, result: Any) -> Descriptor:
-        settings: dict[Attribute, Any] = {
-            Attribute.POINTWISE_MODE: mode,
-            Attribute.POINTWISE_PRECISION: self._precision,
-        }
-        if mode is Pointwise.RELU:
-            settings[Attribute.POINTWISE_NAN_PROPAGATION] = cudnn.PROPAGATE_NAN
-        attributes = {
+
+def tensor(
+    number: int,
+    dtype: str,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    *,
+    alignment: int = _USEFUL_ALIGNMENT,
+    on_host: bool = False,
+) -> Descriptor:
+    """Describe a tensor. From FIRST_VIRTUAL_ID on, it only joins operations and has no memory."""
+    return Descriptor(
+        Kind.TENSOR,
+        {
+            Attribute.TENSOR_TYPE: cudnn.DATA_TYPES[dtype],
+            Attribute.TENSOR_SHAPE: shape,
+            Attribute.TENSOR_STRIDES: strides,
+            Attribute.TENSOR_ID: number,
+            Attribute.TENSOR_ALIGNMENT: alignment,
+            Attribute.TENSOR_IS_VIRTUAL: number >= FIRST_VIRTUAL_ID,
+            Attribute.TENSOR_IS_BY_VALUE: on_host,
+        },
+    )
+
+
+def pointwise(
+    mode: Pointwise,
+    operands: Sequence[Descriptor | None],
+    result: Descriptor | None,
+    precision: str,
+    axis: int | None = None,
+) -> Descriptor:
+    """Describe an operation on each element of up to three tensors."""
+    settings: dict[Attribute, Any] = {
+        Attribute.POINTWISE_MODE: mode,
+        Attribute.POINTWISE_PRECISION: cudnn.DATA_TYPES[precision],
+    }
+    if mode is Pointwise.RELU:
+        settings[Attribute.POINTWISE_NAN_PROPAGATION] = cudnn.PROPAGATE_NAN
+    if axis is not None:
+        settings[Attribute.POINTWISE_AXIS] = axis
+    roles = Attribute.OPERATION_X, Attribute.OPERATION_B, Attribute.OPERATION_T
+    return Descriptor(
+        Kind.POINTWISE_OPERATION,
+        {
             Attribute.OPERATION_POINTWISE: Descriptor(Kind.POINTWISE, settings),
-            Attribute.OPERATION_X: source,
             Attribute.OPERATION_Y: result,
-        }
-        if other:
-            attributes[Attribute.OPERATION_B] = other
-        return Descriptor(Kind.POINTWISE_OPERATION, attributes)
+            **{role: operand for role, operand in zip(roles, operands, strict=False) if operand},
+        },
+    )
 
 
-class Engine:
+class Engine(Generic[AnyGraph]):
     """One engine with one setting of its knobs."""
 
-    def __init__(self, graph: Graph, config: Descriptor) -> None:
+    def __init__(self, graph: AnyGraph, config: Descriptor) -> None:
         self.graph, self._config = graph, config
         self._plan: Descriptor | None = None
         (engine,) = config.children(Attribute.CONFIG_ENGINE, Kind.ENGINE, 1)
@@ -157,7 +191,7 @@ class Engine:
             f"_k{knob}v{value}" for knob, value in self._knobs()
         )
 
-    def on(self, graph: Graph) -> Engine:
+    def on(self, graph: AnyGraph) -> Engine[AnyGraph]:
         """Return this engine and its knobs for a like graph, or raise BackendError."""
         engine = {Attribute.ENGINE_GRAPH: graph.descriptor, Attribute.ENGINE_INDEX: self.index}
         config: dict[Attribute, Any] = {Attribute.CONFIG_ENGINE: Descriptor(Kind.ENGINE, engine)}

@@ -22,7 +22,15 @@ from hal_core.contract import (
     dense_strides,
 )
 from hal_core.contract.toolkit import merge_axes
-from hal_cuda.entries.kernel import WIDEST_ACCESS, Kernel, divisor, divisors, vector_width
+from hal_cuda.entries.kernel import (
+    WIDEST_ACCESS,
+    Kernel,
+    divisor,
+    divisors,
+    padded_axes,
+    vector_width,
+    walk,
+)
 
 if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
@@ -120,10 +128,8 @@ def strided_kernel(
     vector = vector_width(stepping, -1, WIDEST_ACCESS // max(a.dtype.itemsize, y.dtype.itemsize))
     vectors = y.size // vector
     unroll = 2 if vector * y.dtype.itemsize == WIDEST_ACCESS else 4
-    # Counts of axes are rounded up, since each is another kernel to compile.
-    spare = [] if y.ndim <= 2 else [0] * (-y.ndim % 4)
-    shape = [1] * len(spare) + [*y.shape[:-1], y.shape[-1] // vector]
-    strides = [[*spare, *spec.strides[:-1], spec.strides[-1] * vector] for spec in specs]
+    shape = [*y.shape[:-1], y.shape[-1] // vector]
+    strides = [[*spec.strides[:-1], spec.strides[-1] * vector] for spec in specs]
     return Kernel(
         file="elementwise",
         settings={
@@ -137,14 +143,13 @@ def strided_kernel(
             "A_STEP": a.strides[-1] != 0,
             "B_STEP": second.strides[-1] != 0,
             "C_STEP": third.strides[-1] != 0,
-            "AXES": len(shape),
+            "AXES": padded_axes(y.ndim),
             "VECTOR": vector,
             "UNROLL": unroll,
         },
         sizes={
             "vectors": vectors,
-            "shape": divisors(shape),
-            "strides": strides,
+            "shape and strides": walk(shape, strides),
             "scalar": float(0 if scalar is None else scalar),
         },
         operands=specs,

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hal_core.contract import Activation, Run, TensorSpec
+from hal_core.contract import Activation, NumberSpec, Run, TensorSpec, UnsupportedError
 from hal_cuda import compiler
 from hal_cuda.bindings import driver
 from hal_cuda.bindings.driver import LaunchAttribute
@@ -25,6 +25,7 @@ WIDEST_ACCESS = 16
 NARROW_LIMIT = 2**30
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+_ADDRESS = "Q"
 _STREAM_AT = 32  # in a CUlaunchConfig
 
 
@@ -50,6 +51,17 @@ def divisors(values: Sequence[int]) -> list[Divisor]:
 def power_of_two(least: int) -> int:
     """Return the smallest power of two that is not below `least`."""
     return 1 << max(least - 1, 0).bit_length()
+
+
+def padded_axes(count: int) -> int:
+    """Round a count of axes up, since each is another kernel to compile."""
+    return count if count <= 2 else count + -count % 4
+
+
+def walk(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[Any]:
+    """Return the `Walk` of walk.cuh, of `padded_axes` axes, given each operand's strides."""
+    spare = padded_axes(len(shape)) - len(shape)
+    return [divisors([*[1] * spare, *shape]), [[*[0] * spare, *steps] for steps in strides]]
 
 
 def allows_vectors(spec: TensorSpec | None, axis: int, width: int) -> bool:
@@ -104,6 +116,8 @@ class Kernel:
     shared_bytes: int = 0
     cluster: int = 1
     takes_workspace: bool = False
+    counts_to: int = 0
+    """A further number that 32 bits may not hold."""
 
     def source(self) -> str:
         """Return the whole text to compile."""
@@ -111,7 +125,10 @@ class Kernel:
 
     def build(self, context: CudaContext, pointers: int | None = None) -> Run:
         """Return a `run` that passes its buffers (one for each operand, unless `pointers` says
-        otherwise), then the workspace if that is taken, then the sizes."""
+        otherwise), then the workspace if that is taken, then the sizes. A number goes by value."""
+        sizes = self._packed_sizes()
+        if len(sizes) + 8 * (len(self.operands) + 1) > driver.MOST_ARGUMENT_BYTES:
+            raise UnsupportedError("its operands and axes are too many for a kernel's arguments")
         function = self._load(context)
         chosen = {LaunchAttribute.CLUSTER_DIMENSION: self.cluster} if self.cluster > 1 else {}
         if context.has_early_launch:
@@ -119,8 +136,10 @@ class Kernel:
         attributes = driver.launch_attributes(chosen)
         shape = (self.blocks, 1, 1, self.threads, 1, 1, self.shared_bytes)
         config = driver.LAUNCH_CONFIG.pack(*shape, 0, ctypes.addressof(attributes), len(chosen))
-        count = pointers or len(self.operands)
-        run = _launcher(function, config, count, self.takes_workspace, self._packed_sizes())
+        slots = (
+            [_slot(spec) for spec in self.operands] if pointers is None else [_ADDRESS] * pointers
+        )
+        run = _launcher(function, config, slots, self.takes_workspace, sizes)
         run.__dict__["kept_alive"] = function, attributes
         return run
 
@@ -138,7 +157,8 @@ class Kernel:
         reaches = [
             abs(end) // spec.dtype.itemsize for spec in self.operands if spec for end in spec.extent
         ]
-        numbers = [self.blocks * self.threads, *reaches, *_magnitudes(list(self.sizes.values()))]
+        numbers = [self.blocks * self.threads, self.counts_to, *reaches]
+        numbers += _magnitudes(list(self.sizes.values()))
         settings = {**self.settings, "THREADS": self.threads, "WIDE": max(numbers) >= NARROW_LIMIT}
         return tuple(
             (name, str(int(value) if isinstance(value, bool) else value))
@@ -149,19 +169,41 @@ class Kernel:
         return _pack(list(self.sizes.values()))
 
 
+def build_in_turn(context: CudaContext, kernels: Sequence[Kernel]) -> Run:
+    """Return a `run` that launches each of these with the same buffers and workspace."""
+    runs = [kernel.build(context) for kernel in kernels]
+
+    def run(stream: Any, buffers: Sequence[Any], workspace: Any) -> None:
+        for step in runs:
+            step(stream, buffers, workspace)
+
+    return run if len(runs) > 1 else runs[0]
+
+
+def _slot(spec: TensorSpec | None) -> str:
+    """Return the `struct` format of an operand's 8 bytes among a kernel's arguments."""
+    if isinstance(spec, NumberSpec):
+        return f"{spec.dtype.char}{8 - spec.dtype.itemsize}x"
+    return _ADDRESS
+
+
 def _launcher(
-    function: Function, config: bytes, buffer_count: int, takes_workspace: bool, sizes: bytes
+    function: Function, config: bytes, slots: Sequence[str], takes_workspace: bool, sizes: bytes
 ) -> Run:
     """Return a `run` that fills its stream's `launch_area`, and launches that."""
-    count = buffer_count + takes_workspace
+    count = len(slots) + takes_workspace
     before = config[:_STREAM_AT]
     after = config[_STREAM_AT + 8 :] + struct.pack("Q", 8 * count + len(sizes))
-    write = struct.Struct(f"{len(before)}sQ{len(after)}s{count}Q{len(sizes)}s").pack_into
+    arguments = "".join(slots) + _ADDRESS * takes_workspace
+    write = struct.Struct(f"{len(before)}sQ{len(after)}s{arguments}{len(sizes)}s").pack_into
+    numbers = [place for place, slot in enumerate(slots) if slot != _ADDRESS]
     launch = driver.library().cuLaunchKernelEx
     handle = ctypes.c_void_p.from_param(function.handle.value)
 
     def run(stream: Any, buffers: Sequence[Any], workspace: Any) -> None:
         addresses = [0 if buffer is None else buffer.address for buffer in buffers]
+        for place in numbers:
+            addresses[place] = buffers[place].handle
         if takes_workspace:
             addresses.append(0 if workspace is None else workspace.address)
         write(stream.launch, 0, before, stream.handle, after, *addresses, sizes)
@@ -184,7 +226,7 @@ def _launcher(
         if status := launch(stream.launch_config, handle, None, stream.launch_extra):
             raise driver.error("cuLaunchKernelEx", status)
 
-    return run if takes_workspace else {3: run_three, 5: run_five}.get(count, run)
+    return run if takes_workspace or numbers else {3: run_three, 5: run_five}.get(count, run)
 
 
 def compiler_options(capability: tuple[int, int]) -> list[str]:

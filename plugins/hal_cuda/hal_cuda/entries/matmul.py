@@ -45,8 +45,7 @@ def plain_kernel(problem: MatmulProblem) -> Kernel:
 
 
 def _library_entries(context: CudaContext, problem: MatmulProblem) -> Iterator[Entry]:
-    # Only the bias is ever fused: cuBLASLt's relu turns NaN into 0, and its gelu is approximate.
-    fused = list(matmul_cublas.biased_entries(context, problem, most=_MOST_ALGORITHMS))
+    fused = list(matmul_cublas.fused_entries(context, problem, None, most=_MOST_ALGORITHMS))
     yield from fused
     if not fused:
         for entry in matmul_cublas.bare_entries(context, problem, most=_MOST_ALGORITHMS):

@@ -10,11 +10,20 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-from hal_core.contract import MAX_ALIGNMENT, Entry, MatmulProblem, Run, TensorSpec, pad_up
+from hal_core.contract import (
+    MAX_ALIGNMENT,
+    Activation,
+    Entry,
+    MatmulProblem,
+    Run,
+    TensorSpec,
+    pad_up,
+)
 from hal_cuda.bindings import cublaslt
 from hal_cuda.bindings.cublaslt import (
     Compute,
     Descriptor,
+    Epilogue,
     LayoutAttribute,
     PreferenceAttribute,
     ProductAttribute,
@@ -38,20 +47,35 @@ def transposed(spec: TensorSpec) -> TensorSpec:
 
 def bare_entries(context: CudaContext, problem: MatmulProblem, *, most: int) -> Iterator[Entry]:
     """Offer algorithms for `a @ b` alone, whose buffers are (a, b, y)."""
-    return _entries(context, replace(problem, bias=None), most)
+    return _entries(context, replace(problem, bias=None, activation=None), most)
 
 
-def biased_entries(context: CudaContext, problem: MatmulProblem, *, most: int) -> Iterator[Entry]:
-    """Offer algorithms that add the bias themselves, if that is the whole epilogue."""
+def _fuses(activation: Activation | None, y: TensorSpec) -> bool:
+    """Its relu turns NaN into 0. Its gelu is the one by tanh, good enough for half precision."""
+    return activation is None or (activation is Activation.GELU_TANH and y.dtype.itemsize == 2)
+
+
+def fused_entries(
+    context: CudaContext, problem: MatmulProblem, residual: TensorSpec | None, *, most: int
+) -> Iterator[Entry]:
+    """Offer algorithms that do the whole epilogue.
+
+    Their buffers are (a, b, bias, residual, y), or without a residual also (a, b, bias, y).
+    """
     bias, y = problem.bias, problem.y
-    if bias is None or problem.activation or bias.dtype != y.dtype or bias.alignment < 16:
+    if not _fuses(problem.activation, y) or (
+        bias and (bias.dtype != y.dtype or bias.alignment < 16)
+    ):
         return
     # Its bias runs down the columns of a column-major result.
-    if _leading(transposed(y)) is not None and min(y.shape[2], problem.a.shape[2]) > 1:
-        yield from _entries(context, problem, most)
+    in_rows = all(_leading(transposed(spec)) is not None for spec in (y, residual or y))
+    if in_rows and min(y.shape[2], problem.a.shape[2]) > 1:
+        yield from _entries(context, problem, most, residual and transposed(residual))
 
 
-def _entries(context: CudaContext, problem: MatmulProblem, most: int) -> Iterator[Entry]:
+def _entries(
+    context: CudaContext, problem: MatmulProblem, most: int, addend: TensorSpec | None = None
+) -> Iterator[Entry]:
     a, b, y = problem.a, problem.b, problem.y
     # cuBLAS is column-major, so a row-major y is computed as the transpose: b' a'.
     swapped = _leading(transposed(y)) is not None
@@ -67,7 +91,7 @@ def _entries(context: CudaContext, problem: MatmulProblem, most: int) -> Iterato
     fast = y.dtype.name == "float32" and problem.options.allow_tf32
     rank = FIRST_CHOICE
     for compute in (Compute.TF32, exact) if fast else (exact,):
-        product = _Product(context, a, b, y, compute, problem.bias, swapped)
+        product = _Product(context, a, b, addend, y, compute, problem, swapped)
         for place, algorithm in enumerate(product.algorithms(room - _WORKSPACE_ALIGNMENT, most)):
             needed = algorithm.workspace_bytes
             yield Entry(
@@ -81,20 +105,21 @@ def _entries(context: CudaContext, problem: MatmulProblem, most: int) -> Iterato
 
 
 class _Product:
-    """The descriptors of `y = a @ b`, where y is column-major."""
+    """The descriptors of a column-major `y = a @ b + addend`, with the problem's epilogue."""
 
     def __init__(
         self,
         context: CudaContext,
         a: TensorSpec,
         b: TensorSpec,
+        addend: TensorSpec | None,
         y: TensorSpec,
         compute: Compute,
-        bias: TensorSpec | None,
+        problem: MatmulProblem,
         swapped: bool,
     ) -> None:
-        self._context, self._specs, self._swapped = context, (a, b, y, y), swapped
-        self._bias = bias
+        self._context, self._specs, self._swapped = context, (a, b, addend or y, y), swapped
+        self._bias, self._adds = problem.bias, addend is not None
         self._bias_lock = threading.Lock()
         self._number = ctypes.c_double if compute is Compute.FLOAT64 else ctypes.c_float
         scale = cublaslt.DATA_TYPES["float64" if compute is Compute.FLOAT64 else "float32"]
@@ -107,9 +132,13 @@ class _Product:
             flipped = _leading(spec) is None
             self._operation.set(attribute, c_int32(flipped))
             self._layouts.append(_layout(transposed(spec) if flipped else spec))
-        self._layouts += [_layout(y)] * 2
-        if bias is not None:
-            self._operation.set(ProductAttribute.EPILOGUE, c_uint32(cublaslt.EPILOGUE_BIAS))
+        self._layouts += [_layout(addend or y), _layout(y)]
+        epilogue = Epilogue.BIAS * bool(problem.bias) | Epilogue.GELU_TANH * bool(
+            problem.activation
+        )
+        if epilogue:
+            self._operation.set(ProductAttribute.EPILOGUE, c_uint32(epilogue))
+        if bias := problem.bias:
             # The heuristic reads only this pointer's alignment.
             self._operation.set(ProductAttribute.BIAS_POINTER, c_void_p(bias.alignment))
 
@@ -135,18 +164,19 @@ class _Product:
         return [] if status else [choice for choice in found[: count.value] if not choice.status]
 
     def runner(self, algorithm: cublaslt.Algorithm) -> Run:
-        """Return a `run` of (a, b, y), or of (a, b, bias, y) if there is a bias."""
+        """Return a `run` of (a, b, bias, addend, y). What is absent before y may be left out."""
         multiply, handle = cublaslt.library().cublasLtMatmul, _handle(self._context)
-        one, zero = ctypes.byref(self._number(1)), ctypes.byref(self._number(0))
-        a_layout, b_layout, y_layout, _ = (layout.handle for layout in self._layouts)
+        one, beta = ctypes.byref(self._number(1)), ctypes.byref(self._number(self._adds))
+        a_layout, b_layout, c_layout, y_layout = (layout.handle for layout in self._layouts)
         chosen, room = ctypes.byref(algorithm), c_size_t(algorithm.workspace_bytes)
         first, second = (1, 0) if self._swapped else (0, 1)
 
         def run(stream: Any, buffers: Sequence[Any], workspace: Any) -> None:
             a, b = c_void_p(buffers[first].address), c_void_p(buffers[second].address)
             y = c_void_p(buffers[-1].address)
+            c = c_void_p(buffers[3].address) if self._adds else y
             scratch = workspace and c_void_p(pad_up(workspace.address, _WORKSPACE_ALIGNMENT))
-            operands = (one, a, a_layout, b, b_layout, zero, y, y_layout, y, y_layout)
+            operands = (one, a, a_layout, b, b_layout, beta, c, c_layout, y, y_layout)
             if status := multiply(
                 handle, self._operation.handle, *operands, chosen, scratch, room, stream.pointer
             ):

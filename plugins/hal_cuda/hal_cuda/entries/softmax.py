@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hal_core.contract import Entry, Run, SoftmaxProblem, ceil_div, pad_up
-from hal_cuda.entries.kernel import WIDEST_ACCESS, Kernel, divisor, power_of_two
+from hal_cuda.entries.kernel import WIDEST_ACCESS, Kernel, build_in_turn, divisor, power_of_two
 
 if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
@@ -126,14 +126,9 @@ def streaming_kernel(
 
 
 def _build_split(context: CudaContext, problem: SoftmaxProblem, shares: int) -> Run:
-    summarise = streaming_kernel(problem, shares, summarise=True, finish=False).build(context)
-    finish = streaming_kernel(problem, shares, summarise=False, finish=True).build(context)
-
-    def run(stream: Any, buffers: Sequence[Any], workspace: Any) -> None:
-        summarise(stream, buffers, workspace)
-        finish(stream, buffers, workspace)
-
-    return run
+    summarise = streaming_kernel(problem, shares, summarise=True, finish=False)
+    finish = streaming_kernel(problem, shares, summarise=False, finish=True)
+    return build_in_turn(context, [summarise, finish])
 
 
 def _settings(problem: SoftmaxProblem) -> dict[str, object]:

@@ -26,6 +26,11 @@ template <class Type> constexpr bool is_half = same<Type, float16> || same<Type,
 template <bool, class Yes, class No> struct Choice { using Type = Yes; };
 template <class Yes, class No> struct Choice<false, Yes, No> { using Type = No; };
 template <class Type> using SumOf = typename Choice<same<Type, double>, double, float>::Type;
+template <class Type> constexpr bool is_float = same<Type, float> || same<Type, double>;
+// The type in which sums and products of these wrap, if they are integers.
+template <class Type>
+using Wrapping = typename Choice<is_float<Type>, Type,
+                                 typename Choice<sizeof(Type) == 8, uint64, uint32>::Type>::Type;
 using Index = Choice<WIDE, int64, int>::Type;
 
 constexpr unsigned WHOLE_WARP = 0xffffffff;
@@ -120,18 +125,39 @@ __device__ inline void store(Type* place, const From* values) {
 __device__ inline float exponential(float value) { return fast_exp(value); }
 __device__ inline double exponential(double value) { return exp(value); }
 
-enum class Activation { none, relu, relu6, sigmoid, tanh, silu, gelu, hardswish };
+// Gelu for a result that is rounded to half precision, in a third of the instructions of erfc.
+// The polynomial is a fit of log2 of the normal distribution's tail. Its relative error is 2e-5 up
+// to 5, and 2e-3 up to 10, where the tail is 1e-23.
+__device__ inline float gelu_for_halves(float x) {
+  constexpr float FIT[] = {5.921367e-08f, -3.17936641e-06f, 7.36668421e-05f,
+                           -9.84922262e-04f, 8.63643495e-03f, -5.41085469e-02f,
+                           -0.458402636f, -1.1512444f, -1};
+  const float distance = fminf(fabsf(x), 14);
+  float power = FIT[0];
+#pragma unroll
+  for (int i = 1; i < 9; i++) power = power * distance + FIT[i];
+  const float tail = fast_exp2(power);
+  return x * (x < 0 ? tail : 1 - tail);
+}
+
+enum class Activation { none, relu, relu6, sigmoid, tanh, silu, gelu, gelu_tanh, hardswish };
 
 // Comparisons, not fmax and fmin, which would turn NaN into a number.
-template <Activation kind, class Sum>
+template <Activation kind, bool FOR_HALVES = false, class Sum>
 __device__ inline Sum activate(Sum x) {
   if constexpr (kind == Activation::relu) return x < 0 ? 0 : x;
   else if constexpr (kind == Activation::relu6) return x < 0 ? 0 : x > 6 ? 6 : x;
   else if constexpr (kind == Activation::sigmoid) return 1 / (1 + exponential(-x));
   else if constexpr (kind == Activation::tanh) return tanh(x);
   else if constexpr (kind == Activation::silu) return x / (1 + exponential(-x));
+  else if constexpr (kind == Activation::gelu && FOR_HALVES) return gelu_for_halves(x);
   else if constexpr (kind == Activation::gelu) return x / 2 * erfc(x * Sum(-0.7071067811865476));
-  else if constexpr (kind == Activation::hardswish) {
+  else if constexpr (kind == Activation::gelu_tanh) {
+    return x / (1 + exponential(x * (Sum(-1.5957691216057308) - Sum(0.07135481627260025) * x * x)));
+  } else if constexpr (kind == Activation::hardswish) {
     return x * (activate<Activation::relu6>(x + 3) * Sum(1.0 / 6));
-  } else return x;
+  } else {
+    static_assert(kind == Activation::none);
+    return x;
+  }
 }

@@ -60,7 +60,7 @@ elementwise(const A* a, const A* b, const C* c, Y* y, Sizes sizes) {
       if constexpr (HAS_C) value += cs[turn].get<Value>(i);
       if constexpr (kind == Kind::multiply) value *= bs[turn].get<Value>(i);
       else if constexpr (HAS_B) value += bs[turn].get<Value>(i);
-      values[i] = activate<Activation::ACTIVATION>(value);
+      values[i] = activate<Activation::ACTIVATION, is_half<Y>>(value);
     }
     store<VECTOR>(y + places[turn], values);
   }

@@ -52,11 +52,13 @@ __device__ inline unsigned rectified_pair(float low, float high) {
   return bits;
 }
 
-__device__ inline float fast_exp(float value) {
+__device__ inline float fast_exp2(float value) {
   float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value * 1.4426950408889634f));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
   return result;
 }
+
+__device__ inline float fast_exp(float value) { return fast_exp2(value * 1.4426950408889634f); }
 
 // Our kernels may start while their predecessor in the stream still runs, which hides the launch.
 // Each calls this before it touches global memory. No pointer may be __restrict__: the compiler
@@ -112,6 +114,11 @@ __device__ inline void load_matrices(unsigned (&to)[4], unsigned row) {
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
 }
 
+__device__ inline void load_transposed(unsigned (&to)[4], unsigned row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
+}
+
 #define WARP_PRODUCT(TYPE)                                                                   \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "                         \
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                      \
@@ -143,13 +150,15 @@ __device__ inline void warp_product(float (&sums)[4], const unsigned (&a)[4], un
   if constexpr (BFLOAT) GROUP_PRODUCT_AS("bf16", __VA_ARGS__); \
   else GROUP_PRODUCT_AS("f16", __VA_ARGS__)
 
-// Starts sums (64 x 8 * TILES) += a (64x16) times b. Each operand is the shared address of rows
-// of 128 bytes, whose 16-byte chunks are swizzled by the row's number.
+// Describes rows of 128 bytes in shared memory, whose 16-byte chunks are swizzled by their number.
+__device__ inline unsigned long long swizzled_rows(unsigned address) {
+  return 1ull << 62 | (1024ull >> 4) << 32 | 1ull << 16 | (address & 0x3ffff) >> 4;
+}
+
+// Starts sums (64 x 8 * TILES) += a (64x16) times b, each given as the address of such rows.
 template <bool BFLOAT, int TILES>
 __device__ inline void group_product(float (&sums)[TILES][4], unsigned a_rows, unsigned b_rows) {
-  constexpr unsigned long long LAYOUT = 1ull << 62 | (1024ull >> 4) << 32 | 1ull << 16;
-  const unsigned long long a = LAYOUT | (a_rows & 0x3ffff) >> 4;
-  const unsigned long long b = LAYOUT | (b_rows & 0x3ffff) >> 4;
+  const unsigned long long a = swizzled_rows(a_rows), b = swizzled_rows(b_rows);
   if constexpr (TILES == 4) {
     GROUP_PRODUCT("32", "{" FIRST_16 "}, %16, %17", SUMS_4(0));
   } else if constexpr (TILES == 8) {
@@ -160,6 +169,17 @@ __device__ inline void group_product(float (&sums)[TILES][4], unsigned a_rows, u
     static_assert(TILES == 16);
     GROUP_PRODUCT("128", "{" FIRST_64 "}, %64, %65", SUMS_4(0), SUMS_4(4), SUMS_4(8), SUMS_4(12));
   }
+}
+
+#define REGISTER_PRODUCT(TYPE)                                                                \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." TYPE "." TYPE " {" FIRST_32 "}, " \
+               "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;" : SUMS_4(0), SUMS_4(4)                \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(swizzled_rows(b_rows)) : "memory")
+
+// The same with a in registers, as for `warp_product`, and one row of b for each of the 16 terms.
+template <bool BFLOAT>
+__device__ inline void group_product(float (&sums)[8][4], const unsigned (&a)[4], unsigned b_rows) {
+  if constexpr (BFLOAT) REGISTER_PRODUCT("bf16"); else REGISTER_PRODUCT("f16");
 }
 
 // Makes this thread's writes to shared memory visible to group products.

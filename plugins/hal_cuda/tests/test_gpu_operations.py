@@ -1,0 +1,202 @@
+"""Every entry of the primitives, the norms, linear and attention, at sizes that fill a GPU."""
+
+import numpy as np
+import pytest
+
+import hal_core as hal
+from hal_core.contract import reference
+
+pytestmark = pytest.mark.gpu
+
+
+def normal(*shape, dtype="float32", seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def whole(*shape, dtype, low=-3, high=4):
+    return np.random.default_rng(shape).integers(low, high, shape).astype(dtype)
+
+
+def check(gpu, expected, operation, *args, **options):
+    """Try each of this plugin's entries, and return their names."""
+    args = [gpu.tensor(x) if isinstance(x, np.ndarray) else x for x in args]
+    names = [c.name for c in hal.plan(operation, *args, **options).candidates]
+    names = [name for name in names if name.startswith("cuda:") and "+" not in name]
+    assert names
+    for name in names:
+        with hal.options(entry=name):
+            result = operation(*args, **options).numpy()
+        if result.dtype.kind in "iub":
+            assert np.array_equal(result, expected), name
+        else:
+            error = reference.relative_error(result, expected)
+            assert error <= reference.TOLERANCE[result.dtype.name], name
+    return {name.removeprefix("cuda:") for name in names}
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64", "int8"])
+def test_a_map_takes_any_length_alignment_and_stride_with_one_kernel(gpu, dtype, monkeypatch):
+    from hal_cuda import compiler
+
+    a, b = whole(1_000_003, dtype=dtype), whole(1_000_004, dtype=dtype)[1:]
+    x, y = gpu.tensor(a), gpu.tensor(b)
+    check(gpu, a - b, hal.subtract, x, y)
+    monkeypatch.delattr(compiler, "compile_cached")
+    for part in (slice(7), slice(4096), slice(1, 70001), slice(None, None, -3)):
+        check(gpu, a[part] - b[part], hal.subtract, x[part], y[part])
+
+
+@pytest.mark.parametrize("dtype", ["float16", hal.bfloat16])
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh"])
+def test_gelu_of_every_half_precision_number_is_within_one_step(gpu, dtype, activation):
+    x = np.arange(2**16, dtype="uint16").view(dtype)
+    result = hal.activate(gpu.tensor(x), activation).numpy().astype(float)
+    with np.errstate(invalid="ignore"):
+        expected = reference.activate(x, activation)
+    step, least = (2**-10, 2**-24) if dtype == "float16" else (2**-7, 1e-24)
+    np.testing.assert_allclose(result, expected, rtol=step, atol=least)
+
+
+SHAPES = [
+    ((3_000_001,), 0),
+    ((5, 300_008), 1),
+    ((30_011, 96), 1),
+    ((30_011, 3), 1),
+    ((700, 1001), 1),
+    ((30_011, 264), 0),
+    ((100_003, 3), 0),
+    ((3, 100_003), 0),
+    ((7, 301, 5, 24), 1),
+]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "int8", "int64"])
+@pytest.mark.parametrize("name", ["sum", "max", "argmin", "cumulative_sum"])
+def test_reductions_and_scans_are_right_however_the_threads_share_them(gpu, name, dtype):
+    seen = set()
+    for shape, axis in SHAPES:
+        x = whole(*shape, dtype=dtype, low=-99, high=100)
+        x = x / np.array(16, dtype) if "float" in dtype else x
+        exact = x.astype(float if "float" in dtype else int)
+        expected = getattr(np, name.replace("ulative_", ""))(exact, axis=axis)
+        seen |= check(gpu, expected, getattr(hal, name), x, axis=axis)
+    assert len(seen) == 2
+
+
+def test_the_first_nan_wins_across_blocks(gpu):
+    x = normal(2, 900_001)
+    x[0, [400_003, 400_004, 800_000]], x[1] = np.nan, -np.inf
+    for data, axis in ((x, 1), (x.T.copy(), 0)):
+        check(gpu, np.array([400_003, 0]), hal.argmax, data, axis=axis)
+        check(gpu, np.array([np.nan, -np.inf]), hal.max, data, axis=axis)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64", "int16", "int32"])
+def test_repeated_indices_all_count(gpu, dtype):
+    x, updates = whole(11, 40, dtype=dtype), whole(500, 40, dtype=dtype)
+    indices = whole(500, 40, dtype="int64", low=-11, high=11)
+    check(gpu, x[indices[:, 0]], hal.take, x, indices[:, 0].copy(), axis=0)
+    for reduce, function in {"add": np.add, "max": np.maximum, "min": np.minimum}.items():
+        expected = x.copy()
+        function.at(expected, (indices, np.arange(40)), updates)
+        assert len(check(gpu, expected, hal.scatter, x, indices, updates, reduce=reduce)) == 2
+
+
+def need_room_for(length):
+    from cupy.cuda import Device
+
+    if length > 4096 and int(Device().compute_capability) < 90:
+        pytest.skip("needs clusters of blocks to hold such a row")
+
+
+def standardised(x, axis, centred=True):
+    x = x.astype(float)
+    x = x - x.mean(axis, keepdims=True) * centred
+    return x / np.sqrt((x * x).mean(axis, keepdims=True) + 1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("length", [3, 96, 770, 4096, 12_288, 40_000])
+def test_norms_of_short_and_long_rows(gpu, length, dtype):
+    need_room_for(length)
+    x = normal(37, length, dtype=dtype) + 3
+    w, b = normal(length, dtype=dtype), normal(length, dtype=dtype, seed=1)
+    check(gpu, standardised(x, 1) * w + b, hal.layer_norm, x, w, b)
+    check(gpu, standardised(x, 1, False) * w, hal.rms_norm, x, w, eps=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(3, 40, 64, 64), (2, 64, 7, 9), (5, 12, 1, 1)], ids=str)
+def test_group_norm_in_both_layouts(gpu, shape):
+    need_room_for(np.prod(shape[1:]) // 4)
+    x, w, b = normal(*shape, dtype="float16"), normal(shape[1]), normal(shape[1], seed=1)
+    expected = standardised(x.reshape(shape[0], 4, -1), 2).reshape(shape)
+    expected = expected * w[:, None, None] + b[:, None, None]
+    check(gpu, expected, hal.group_norm, x, 4, w, b)
+    last, expected = np.moveaxis(x, 1, -1).copy(), np.moveaxis(expected, 1, -1)
+    check(gpu, expected, hal.group_norm, last, 4, w, b, layout="channels_last")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("activation", [None, "relu", "gelu", "gelu_tanh"])
+def test_linear_keeps_nan_through_every_epilogue(gpu, activation, dtype):
+    x, w = normal(197, 256, dtype=dtype), normal(384, 256, dtype=dtype) / 16
+    x[5, 7] = np.nan
+    b, wider = normal(384, dtype=dtype), gpu.tensor(normal(197, 400, dtype=dtype))
+    for bias, residual in ((b, None), (None, wider[:, :384]), (b, wider[:, 8:392])):
+        total = x.astype(float) @ w.astype(float).T + (0 if bias is None else bias)
+        expected = reference.activate(
+            total + (0 if residual is None else residual.numpy()), activation
+        )
+        names = check(
+            gpu, expected, hal.linear, x, w, bias, residual=residual, activation=activation
+        )
+        is_fused = activation is None or (activation, dtype) == ("gelu_tanh", "float16")
+        assert ("cublaslt_0" in names) == is_fused
+
+
+def attended(q, k, v, allowed=True, added=0):
+    k, v = (np.repeat(x.astype(float), q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q.astype(float) @ k.swapaxes(2, 3) / np.sqrt(q.shape[3]) + added
+    weights = np.exp(scores - scores.max(3, keepdims=True)) * allowed
+    return weights @ v / np.maximum(weights.sum(3, keepdims=True), 1e-300)
+
+
+@pytest.mark.parametrize("dtype", ["float16", hal.bfloat16, "float32"])
+@pytest.mark.parametrize(
+    ("depth", "width"), [(64, 64), (128, 128), (40, 24), (192, 136), (256, 256)]
+)
+def test_attention_over_several_tiles(gpu, depth, width, dtype):
+    for length, keys, causal in (
+        (197, 197, False),
+        (300, 300, True),
+        (1, 333, False),
+        (70, 333, "bottom_right"),
+        (333, 70, "bottom_right"),
+    ):
+        q = gpu.tensor(normal(2, length, 4, depth, dtype=dtype)).transpose(0, 2, 1, 3)
+        k, v = (
+            normal(2, 2, keys, depth, dtype=dtype),
+            normal(2, 2, keys, width, dtype=dtype, seed=1),
+        )
+        allowed = np.tri(length, keys, keys - length if causal else keys)
+        check(gpu, attended(q.numpy(), k, v, allowed), hal.attention, q, k, v, causal=causal)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_attention_with_masks_that_hide_whole_rows(gpu, dtype):
+    q, k, v = (normal(2, 3, 150, 64, dtype=dtype, seed=seed) for seed in range(3))
+    allowed = normal(2, 1, 150, 150) > 0
+    allowed[:, :, 7], allowed[:, :, 140, :128] = False, False
+    check(gpu, attended(q, k, v, allowed), hal.attention, q, k, v, allowed)
+    one, shared = q[:, :, :1].copy(), (k[:, :1].copy(), v[:, :1].copy())
+    for hiding in (allowed[:, :, :1].copy(), normal(2, 3, 1, 150) > 0):
+        check(gpu, attended(one, *shared, hiding), hal.attention, one, *shared, hiding)
+    added = normal(2, 1, 1, 150, dtype="float32" if dtype == "float16" else dtype)
+    added[0, ..., :70] = added[1] = np.finfo(added.dtype).min
+    check(gpu, attended(q, k, v, added=added), hal.attention, q, k, v, added)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_attention_needs_no_memory_for_its_scores(gpu, dtype):
+    q = gpu.empty((1, 8, 40_960, 64), dtype)
+    assert hal.plan(hal.attention, q, q, q, causal=True).workspace_bytes == 0
