@@ -200,3 +200,13 @@ def test_attention_with_masks_that_hide_whole_rows(gpu, dtype):
 def test_attention_needs_no_memory_for_its_scores(gpu, dtype):
     q = gpu.empty((1, 8, 40_960, 64), dtype)
     assert hal.plan(hal.attention, q, q, q, causal=True).workspace_bytes == 0
+
+
+def test_tuning_may_choose_cudnn_for_attention_but_the_default_is_ours(gpu):
+    q, k, v = (normal(2, 4, 320, 64, dtype="float16", seed=seed) for seed in range(3))
+    tensors = [gpu.tensor(x) for x in (q, k, v)]
+    assert hal.plan(hal.attention, *tensors).entry.startswith("cuda:attention_tiled")
+    assert "cudnn" in check(gpu, attended(q, k, v), hal.attention, *tensors)
+    with hal.options(tune=True):
+        result = hal.attention(*tensors).numpy()
+    assert reference.relative_error(result, attended(q, k, v)) <= reference.TOLERANCE["float16"]

@@ -31,7 +31,9 @@ def entries(context: CudaContext, problem: AttentionProblem) -> Iterator[Entry]:
         and max(q.shape[3], v.shape[3]) <= _MOST_PANELS * _TILE
         and all(allows_vectors(spec, 3, 8) for spec in (q, k, v, y))
     ):
-        for place, queries in enumerate((128, 64) if q.shape[2] > 64 else (64,)):
+        # More queries share each tile of keys, which pays once the heads are large.
+        choices = (128, 64) if q.shape[3] > _TILE else (64, 128)
+        for place, queries in enumerate(choices if q.shape[2] > 64 else (64,)):
             if kernel := tiled_kernel(context, problem, queries):
                 build = partial(kernel.build, context)
                 yield Entry(name=f"attention_tiled_{queries}", rank=60 - place, build=build)

@@ -27,6 +27,7 @@ _FOR_HALVES = replace(
 )
 _WARP = 32
 _THREADS_TO_FILL = 2048  # for each multiprocessor
+_BLOCKS_ENOUGH = 2  # for each too: beyond that, a second launch costs more than it gains
 _TERMS_EACH = 8
 
 
@@ -122,7 +123,11 @@ def team_for(
     least = 1 if across else max(terms // _TERMS_EACH, 8)
     lanes = min(power_of_two(min(max(wanted // items, least), terms)), THREADS // width)
     blocks = ceil_div(items, THREADS // lanes)
-    shares = min(wanted // THREADS // blocks, terms // (lanes * _TERMS_EACH)) if may_split else 1
+    shares = 1
+    if may_split and blocks < _BLOCKS_ENOUGH * context.multiprocessors:
+        # Across, each thread has a whole vector of partial results to merge.
+        each = _TERMS_EACH * (2 if across else 1)
+        shares = min(wanted // THREADS // blocks, terms // (lanes * each))
     share = pad_up(ceil_div(terms, max(shares, 1)), lanes)
     return Team(items, terms, share, ceil_div(terms, share), width, lanes, blocks)
 
