@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 import textwrap
 from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 
-from hal_core.contract._arrays import as_dtype
+from hal_core.contract._arrays import DType, as_dtype, is_half
 from hal_core.contract._functions import FUNCTIONS
 from hal_core.contract._promotion import promote
 from hal_core.contract.operations.map import function_operation, map_operation, operand_type
@@ -88,11 +89,20 @@ def _typed(function: str, names: Any, operands: tuple[Any, ...], stream: Any) ->
     types = tuple(x.dtype for n, x in tensors.items() if n >= first)
     dtype = _number_type(function, types, max(map(category_of, numbers.values()), default=0))
     for n, number in numbers.items():
-        own = dtype
-        if FUNCTIONS[function].is_test and dtype.kind in "iu" and not fits(number, dtype):
-            own = as_dtype("float64" if dtype.itemsize == 8 else "int64")
-        tensors[n] = number_operand(number, own, f"{function}: {names[n]}")
+        value, own = _comparable(number, dtype) if FUNCTIONS[function].is_test else (number, dtype)
+        tensors[n] = number_operand(value, own, f"{function}: {names[n]}")
     return tuple(tensors[n] for n in range(len(operands)))
+
+
+def _comparable(number: Any, dtype: DType) -> tuple[Any, DType]:
+    """Return what stands for a number in a comparison with this type, and its own type."""
+    if dtype.kind in "iu" and not fits(number, dtype):
+        return (math.inf if number > 0 else -math.inf), as_dtype("float32")
+    # Rounded as the data was, so that 0.1 equals 0.1.
+    if is_half(dtype) and (category_of(number) == 2 or abs(int(number)) < 2**128):
+        with np.errstate(over="ignore"):
+            return dtype.type(float(number)), dtype
+    return number, dtype
 
 
 @functools.cache

@@ -123,6 +123,9 @@ def test_a_number_must_fit_unless_it_is_compared(sim):
     x = sim.tensor([0, 255], "uint8")
     assert [(x < 300).numpy().tolist(), (x > -1).numpy().tolist()] == [[True, True]] * 2
     assert (x == 254.5).numpy().tolist() == [False, False]
+    assert (sim.tensor([2**63 - 1]) < 2**63).item()
+    for half in ("float16", "bfloat16"):
+        assert (sim.tensor([0.1, 0.2], half) == 0.1).numpy().tolist() == [True, False]
     for number in (256, -1, 10**400):
         with pytest.raises(hal.ArgumentError, match="outside the range of uint8"):
             x + number

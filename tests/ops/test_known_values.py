@@ -221,6 +221,7 @@ def test_joining_and_stretching_are_numpys(dev):
         (lambda x: hal.attention(x[None], x[None], x[None], causal="left"), "causal is"),
         (lambda x: hal.resize(x[None]), "either size or scale"),
         (lambda x: hal.resize(x[None], scale=0.1), "from 1"),
+        (lambda x: hal.resize(x[None], scale=-1e308), "from 1"),
     ],
 )
 def test_a_bad_argument_is_named(sim, call, message):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -148,7 +147,7 @@ def _describe(
         after = as_shape(_each_axis(call, size, "size", axes.rank), f"{call.name}: size")
     else:
         scales = [call.real(s, "scale") for s in _each_axis(call, scale, "scale", axes.rank)]
-        after = tuple(math.floor(min(n * s, 2**62)) for n, s in zip(before, scales, strict=True))
+        after = tuple(int(np.clip(n * s, 0, 2**62)) for n, s in zip(before, scales, strict=True))
     if not all(0 < n < 2**31 for n in (*before, *after)):
         raise call.error(f"the sizes {tuple(before)} and {after} must all be from 1 to 2**31 - 1.")
     y = call.output(axes.user_shape((batch, channels, *after)), x.dtype, axes.order_like(x))
