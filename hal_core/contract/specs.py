@@ -144,6 +144,11 @@ class TensorSpec:
         steps = zip(self.shape, self.strides, strict=True)
         return self.densified() if any(step < 0 and size > 1 for size, step in steps) else self
 
+    def foldable(self, shape: tuple[int, ...]) -> TensorSpec:
+        """Return itself if it has a view of this shape with no negative stride, else a copy's."""
+        folds = self.forwards() is self and reshaped_strides(self, shape) is not None
+        return self if folds else self.densified(range(self.ndim))
+
     def canonical(self) -> TensorSpec:
         """Return it with plain strides on axes of size 1, so that equal problems are equal."""
         if self.is_contiguous:

@@ -13,13 +13,10 @@ from hal_core.contract.operations._windows import Axes, Padding, Sizes
 from hal_core.contract.operations.conv import CONV, Shapes
 from hal_core.ops.conv import GEOMETRY
 from hal_core.planning.dispatch import PLAN_ONLY, Operand, Operator
-from hal_core.planning.layers import Layer
+from hal_core.planning.layers import Layer, imported_weights
 from hal_core.planning.plans import Plan
 from hal_core.runtime.device import Device, facade
-from hal_core.runtime.interop.importing import as_view
-from hal_core.runtime.stream import Stream, stream_state
-from hal_core.runtime.streams.recording import forbid_during_capture
-from hal_core.runtime.streams.state import stream_for
+from hal_core.runtime.stream import Stream
 from hal_core.runtime.tensors.layout import Layout
 from hal_core.runtime.tensors.tensor import Tensor
 
@@ -70,14 +67,10 @@ class Conv:
         activation: str | None = None,
         stream: Stream | None = None,
     ) -> None:
-        forbid_during_capture("Making a Conv")
+        w, bias, state = imported_weights("Conv", w, bias, stream)
         geometry = (stride, padding, dilation, groups, layout, flip)
-        state = stream_state(stream)
-        w = as_view(w, "Conv: w", state, for_any_stream=True)
-        bias = None if bias is None else as_view(bias, "Conv: bias", state, for_any_stream=True)
         _check_early(w.layout, bias.layout if bias else None, activation, geometry)
         self._w: Layout = w.layout
-        state = stream_for(self._w.device, state)
         self._layer = Layer(_SHARED, (w, bias), (activation, *geometry), state)
 
     @property
@@ -144,6 +137,4 @@ def _check_early(
     channels = axes.inner_shape(shape)[1] * (groups if isinstance(groups, int | np.integer) else 1)
     Shapes(call, axes.user_shape((1, int(channels), *[2**62] * axes.rank)), shape, *geometry)
     as_activation(call, activation)
-    if bias and bias.device is not w.device:
-        raise call.error(f"w is on {w.device}, but bias is on {bias.device}. Move one with `to`.")
     check_bias(call, bias.spec if bias else None, shape[0], call.common_float(w=w.spec))

@@ -8,12 +8,9 @@ from hal_core.contract import Call
 from hal_core.contract._recovery import recovering
 from hal_core.contract.operations.linear import LINEAR
 from hal_core.planning.dispatch import Operand, Operator
-from hal_core.planning.layers import Layer
+from hal_core.planning.layers import Layer, imported_weights
 from hal_core.runtime.device import Device, facade
-from hal_core.runtime.interop.importing import as_view
-from hal_core.runtime.stream import Stream, stream_state
-from hal_core.runtime.streams.recording import forbid_during_capture
-from hal_core.runtime.streams.state import stream_for
+from hal_core.runtime.stream import Stream
 from hal_core.runtime.tensors.tensor import Tensor
 
 _LINEAR = Operator(LINEAR, "activation")
@@ -79,18 +76,11 @@ class Linear:
         activation: str | None = None,
         stream: Stream | None = None,
     ) -> None:
-        forbid_during_capture("Making a Linear")
-        state, call = stream_state(stream), Call("Linear")
-        w = as_view(w, "Linear: w", state, for_any_stream=True)
-        bias = None if bias is None else as_view(bias, "Linear: bias", state, for_any_stream=True)
-        self._w = layout = w.layout
-        if bias and bias.layout.device is not layout.device:
-            raise call.error(f"w is on {layout.device}, but bias is on {bias.layout.device}.")
-        row = replace(layout.spec, shape=layout.spec.shape[-1:]).densified(
-            range(layout.spec.ndim > 0)
-        )
-        LINEAR.describe(call, row, layout.spec, bias and bias.layout.spec, activation=activation)
-        self._layer = Layer(_SHARED, (w, bias), (activation,), stream_for(layout.device, state))
+        w, bias, state = imported_weights("Linear", w, bias, stream)
+        self._w, spec = w.layout, w.layout.spec
+        row = replace(spec, shape=spec.shape[-1:], strides=(1,) * min(spec.ndim, 1))
+        LINEAR.describe(Call("Linear"), row, spec, bias and bias.layout.spec, activation=activation)
+        self._layer = Layer(_SHARED, (w, bias), (activation,), state)
 
     @property
     def device(self) -> Device:

@@ -9,16 +9,34 @@ from typing import Any
 
 import numpy as np
 
-from hal_core.contract import BoundedCache
+from hal_core.contract import ArgumentError, BoundedCache
 from hal_core.planning.dispatch import PLAN_ONLY, Operator, key_function
 from hal_core.planning.plans import Packer, PlanCache, Prepared
 from hal_core.runtime.copies.assigning import duplicate
 from hal_core.runtime.engine.ordering import Submission
+from hal_core.runtime.interop.importing import as_view
 from hal_core.runtime.stream import Stream, stream_state
+from hal_core.runtime.streams.recording import forbid_during_capture
 from hal_core.runtime.streams.state import StreamState, stream_for
 from hal_core.runtime.tensors.layout import dense_layout
 from hal_core.runtime.tensors.tensor import Tensor, view_of
 from hal_core.runtime.tensors.view import View, new_view
+
+
+def imported_weights(
+    name: str, w: Any, bias: Any, stream: Stream | None
+) -> tuple[View, View | None, StreamState]:
+    """Return a new layer's weights and bias, and the stream that takes their snapshot."""
+    forbid_during_capture(f"Making a {name}")
+    state = stream_state(stream)
+    w = as_view(w, f"{name}: w", state, for_any_stream=True)
+    bias = None if bias is None else as_view(bias, f"{name}: bias", state, for_any_stream=True)
+    device = w.layout.device
+    if bias and bias.layout.device is not device:
+        raise ArgumentError(
+            f"{name}: w is on {device}, but bias is on {bias.layout.device}. Move one with `to`."
+        )
+    return w, bias, stream_for(device, state)
 
 
 class Layer(Operator):

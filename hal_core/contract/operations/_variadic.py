@@ -33,6 +33,11 @@ class VariadicProblem(Problem):
     def tunable(self) -> bool:
         return False  # Random data would overflow some, and they are bound by memory anyway.
 
+    def _first_axes(self, count: int) -> list[Mapping[str, int]]:
+        """Return `divisible` for that many axes, which all operands but the numbers have."""
+        names = [name for name, role in self.roles.items() if role is not Role.NUMBER]
+        return [dict.fromkeys(names, axis) for axis in range(count)]
+
     def with_operands(self, specs: Sequence[Any], **changes: Any) -> Self:
         count = len(self.inputs)
         return replace(self, inputs=tuple(specs[:count]), results=tuple(specs[count:]), **changes)

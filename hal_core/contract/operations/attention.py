@@ -15,7 +15,7 @@ from hal_core.contract.forms import Form, Place, Rewrite, Steps, restaged
 from hal_core.contract.operations.pad import index_room
 from hal_core.contract.operations.reduce import filled_with
 from hal_core.contract.problem import Problem, Role
-from hal_core.contract.specs import TensorSpec, reshaped_strides
+from hal_core.contract.specs import TensorSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,7 +158,7 @@ def _describe(
         return filled_with(0)
     given = [s and s.broadcast((*batch, *(1, 1, 1, *s.shape)[-3:])) for s in (q, k, v, mask, y)]
     shapes: Any = [s and (math.prod(batch), *s.shape[-3:]) for s in given]
-    staged = [spec and _foldable(spec, shape) for spec, shape in zip(given, shapes, strict=True)]
+    staged = [spec and spec.foldable(shape) for spec, shape in zip(given, shapes, strict=True)]
     specs: Any = [s and s.reshaped(to) for s, to in zip(staged, shapes, strict=True)]
     problem = AttentionProblem(
         **{name: specs[n].canonical() for name, n in (("q", 0), ("k", 1), ("v", 2), ("y", 4))},
@@ -167,11 +167,6 @@ def _describe(
         diagonal=None if diagonal >= keys - 1 else diagonal,
     )
     return Form(problem, staged, given)
-
-
-def _foldable(spec: TensorSpec, shape: Any) -> TensorSpec:
-    folds = reshaped_strides(spec, shape) is not None and spec.forwards() is spec
-    return spec if folds else spec.densified(range(spec.ndim))
 
 
 def _samples(draw: Any) -> list[dict[str, Any]]:

@@ -9,14 +9,12 @@ from functools import partial
 from typing import Any
 
 from hal_core.contract._arrays import Array, as_dtype, is_float, is_half, np, wide
-from hal_core.contract._promotion import computed_in
 from hal_core.contract.calls import Call, Operation
-from hal_core.contract.expression import Value, apply, expression_of, trace
 from hal_core.contract.forms import CONTIGUOUS, WIDEN, Form, Rewrite
 from hal_core.contract.operations._epilogue import Activation, activate, as_activation, version_with
-from hal_core.contract.operations.map import MapProblem, describe_function
+from hal_core.contract.operations.map import describe_function
 from hal_core.contract.problem import Problem, Role
-from hal_core.contract.specs import NumberSpec, TensorSpec
+from hal_core.contract.specs import TensorSpec
 from hal_core.contract.toolkit.axes import merge_axes
 
 
@@ -75,22 +73,6 @@ class ElementwiseProblem(Problem):
             ElementwiseKind.ACTIVATE: lambda: activate(a, self.activation),
         }
         return results[self.kind]()
-
-    def as_map(self) -> MapProblem:
-        """Return the same work as a map. Its buffers are a, then any b or scalar, and y."""
-        a, dtype = self.a, computed_in(self.y.dtype)
-        b = self.b or (None if self.scalar is None else NumberSpec(dtype=dtype))
-        inputs = (a, b) if b else (a,)
-
-        def function(*operands: Value) -> Value:
-            if self.kind is ElementwiseKind.COPY:
-                return operands[0].astype(dtype)
-            return apply(str(self.activation or self.kind), *operands)
-
-        expression = expression_of(trace(function, [spec.dtype for spec in inputs]))
-        return MapProblem(
-            expression=expression, inputs=inputs, results=(self.y,), options=self.options
-        )
 
     def tolerance(self, name: str) -> float:
         # Into a half type, a wide one may be rounded twice, by way of float32.

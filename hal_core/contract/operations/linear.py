@@ -13,7 +13,7 @@ from hal_core.contract.forms import CONTIGUOUS, WIDEN, Form, Place, Rewrite, Ste
 from hal_core.contract.operations import _epilogue as epilogue
 from hal_core.contract.operations._epilogue import Activation, activate
 from hal_core.contract.problem import Problem, Role
-from hal_core.contract.specs import TensorSpec, reshaped_strides
+from hal_core.contract.specs import TensorSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,14 +86,11 @@ def _describe(
         raise call.error(f"residual has shape {residual.shape}, but the result has {y.shape}.")
     rows = math.prod(x.shape[:-1])
 
-    def foldable(spec: TensorSpec) -> TensorSpec:
-        folds = reshaped_strides(spec, (rows, spec.shape[-1])) is not None
-        return spec if folds and spec.forwards() is spec else spec.densified(range(spec.ndim))
-
     def folded(spec: Any) -> Any:
         return spec and spec.reshaped((rows, spec.shape[-1])).canonical()
 
-    x, residual, y = foldable(x), residual and foldable(residual), foldable(y)
+    x, y = x.foldable((rows, w.shape[1])), y.foldable((rows, w.shape[0]))
+    residual = residual and residual.foldable((rows, w.shape[0]))
     w, bias = w.forwards(), bias and bias.contiguous()
     problem = LinearProblem(
         x=folded(x),

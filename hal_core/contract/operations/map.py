@@ -40,8 +40,7 @@ class MapProblem(VariadicProblem):
     def divisible(self) -> Sequence[Mapping[str, int]]:
         if any(node.function == "position" for node in self.expression.nodes):
             return []
-        names = [name for name, role in self.roles.items() if role is not Role.NUMBER]
-        return [dict.fromkeys(names, axis) for axis in range(self.results[0].ndim)]
+        return self._first_axes(self.results[0].ndim)
 
     @property
     def easier_forms(self) -> Sequence[Sequence[Rewrite]]:

@@ -13,7 +13,7 @@ from hal_core.contract.forms import CONTIGUOUS, WIDEN, Form, Rewrite
 from hal_core.contract.operations import _epilogue as epilogue
 from hal_core.contract.operations._epilogue import Activation, activate
 from hal_core.contract.problem import Problem, Role
-from hal_core.contract.specs import TensorSpec, reshaped_strides
+from hal_core.contract.specs import TensorSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,13 +72,11 @@ def _describe(
     b = b.reshaped((*b.shape[:-2], k, n))
     count = math.prod(batch)
     shapes = [(count, m, k), (count, k, n), (count, m, n)]
-    if b.size == k * n and _fits(a, (1, count * m, k)) and _fits(y, (1, count * m, n)):
+    if b.size == k * n and (a.foldable((1, count * m, k)), y.foldable((1, count * m, n))) == (a, y):
         shapes = [(1, count * m, k), (1, k, n), (1, count * m, n)]  # One tall product.
     else:
         b = b.broadcast((*batch, k, n))
-    staged = [
-        s if _fits(s, to) else s.contiguous() for s, to in zip((a, b, y), shapes, strict=True)
-    ]
+    staged = [s.foldable(to) for s, to in zip((a, b, y), shapes, strict=True)]
     folded = [spec.reshaped(to).canonical() for spec, to in zip(staged, shapes, strict=True)]
     problem = MatmulProblem(
         a=folded[0],
@@ -88,10 +86,6 @@ def _describe(
         activation=activation,
     )
     return Form(problem, (*staged[:2], problem.bias, staged[2]), (a, b, bias, y))
-
-
-def _fits(spec: TensorSpec, shape: tuple[int, ...]) -> bool:
-    return spec.forwards() is spec and reshaped_strides(spec, shape) is not None
 
 
 MATMUL = Operation(

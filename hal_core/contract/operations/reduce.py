@@ -23,7 +23,6 @@ from hal_core.contract.expression import Expression, expression_of, trace
 from hal_core.contract.forms import Form, Steps
 from hal_core.contract.operations._variadic import VariadicProblem, input_names
 from hal_core.contract.operations.map import common_shape, tensors_of, with_tensors
-from hal_core.contract.problem import Role
 from hal_core.contract.specs import TensorSpec
 from hal_core.contract.toolkit.axes import merge_axes
 
@@ -69,8 +68,7 @@ class ReduceProblem(VariadicProblem):
 
     @property
     def divisible(self) -> Sequence[Mapping[str, int]]:
-        names = [name for name, role in self.roles.items() if role is not Role.NUMBER]
-        return [dict.fromkeys(names, axis) for axis in range(self.y0.ndim)]
+        return self._first_axes(self.y0.ndim)
 
     @property
     def label(self) -> str:

@@ -12,7 +12,7 @@ from hal_core.contract.expression import Expression, expression_of, trace
 from hal_core.contract.forms import Form, Place, Steps
 from hal_core.contract.operations._variadic import VariadicProblem
 from hal_core.contract.operations.reduce import SAMPLE_TYPES, joined, merged_on, sum_type
-from hal_core.contract.problem import Problem, Role
+from hal_core.contract.problem import Problem
 from hal_core.contract.specs import TensorSpec
 
 
@@ -32,8 +32,7 @@ class ScanProblem(VariadicProblem):
 
     @property
     def divisible(self) -> Sequence[Mapping[str, int]]:
-        names = [name for name, role in self.roles.items() if role is not Role.NUMBER]
-        return [dict.fromkeys(names, axis) for axis in range(self.y0.ndim - 1)]
+        return self._first_axes(self.y0.ndim - 1)
 
 
 def _describe(
