@@ -19,7 +19,7 @@ import hal_core as hal
 try:
     from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
-    from tokenizers import Tokenizer, Truncation
+    from tokenizers import Tokenizer
 except ImportError as missing:
     sys.exit(f"embed: {missing}. In the project's checkout, run: pip install '.[examples]'")
 
@@ -50,9 +50,9 @@ def load(model: str) -> tuple[dict[str, Any], dict[str, Any], Tokenizer]:
 
 def tokenize(tokenizer: Tokenizer, sentences: list[str], most: int) -> tuple[Any, Any]:
     """Return padded token ids, and which of them are the sentences' own."""
-    tokenizer.padding, tokenizer.truncation = None, Truncation(max_length=most)
-    encode = tokenizer.compile().encode
-    rows = [encode(sentence).ids for sentence in sentences]
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(most)
+    rows = [tokenizer.encode(sentence).ids for sentence in sentences]
     lengths = np.array([len(row) for row in rows])
     ids = np.array([np.pad(row, (0, lengths.max() - len(row))) for row in rows], "int64")
     return ids, np.arange(lengths.max()) < lengths[:, None]
