@@ -27,6 +27,9 @@ from .contract._bfloat import bfloat16 as bfloat16
 from .discovery.lookup import device_info as device_info
 from .discovery.plugin import Backend as Backend
 from .discovery.registry import backends as backends
+from .graph.explaining import ExplainedStep as ExplainedStep, Explanation as Explanation
+from .graph.function import JitFunction as JitFunction, jit as jit
+from .graph.labels import label as label
 from .ops.attention import attention as attention
 from .ops.conv import (
     conv as conv,
@@ -134,10 +137,10 @@ from .planning.options import current_options as current_options, options as opt
 from .planning.plans import Candidate as Candidate, Plan as Plan
 from .runtime.device import (
     Device as Device,
-    MemoryStats as MemoryStats,
     device as device,
     devices as devices,
 )
+from .runtime.engine.memory_stats import MemoryStats as MemoryStats
 from .runtime.engine.profiling import ProfileRecord as ProfileRecord
 from .runtime.kernel import Kernel as Kernel
 from .runtime.stream import Event as Event, Graph as Graph, Stream as Stream

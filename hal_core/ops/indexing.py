@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from hal_core.contract._arrays import as_dtype
 from hal_core.contract._recovery import recovering
 from hal_core.contract.operations.gather import TAKE, TAKE_ALONG_AXIS
 from hal_core.contract.operations.scatter import SCATTER
@@ -13,9 +12,8 @@ from hal_core.planning.dispatch import PLAN_ONLY, Operand, Operator
 from hal_core.runtime.copies.faults import fail_if_set
 from hal_core.runtime.stream import Stream, stream_state
 from hal_core.runtime.streams.state import stream_for
-from hal_core.runtime.tensors.layout import dense_layout
+from hal_core.runtime.streams.tracing import TRACE
 from hal_core.runtime.tensors.tensor import Tensor, view_of
-from hal_core.runtime.tensors.view import new_view
 
 _TAKE = Operator(TAKE, "axis")
 _TAKE_ALONG_AXIS = Operator(TAKE_ALONG_AXIS, "axis")
@@ -132,10 +130,9 @@ def _checked(
     name = operator.operation.name
     if out is not None:
         inputs = (as_tensor(inputs[0], f"{name}: x", stream), *inputs[1:])
-        flag = dense_layout(view_of(inputs[0]).layout.device, (), as_dtype("int32"))
-        out = out, Tensor(new_view(flag, None))
+        out = out, inputs[0].device.empty((), "int32")
     results = operator.run(inputs, parameters, out, stream)
-    if stream is PLAN_ONLY:
+    if stream is PLAN_ONLY or TRACE.get():
         return results
     y, fault = map(view_of, results)
     fail_if_set(name, fault, y, stream_for(y.layout.device, stream_state(stream)))

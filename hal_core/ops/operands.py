@@ -44,7 +44,7 @@ def number_operand(number: Any, dtype: DType, what: str) -> Tensor:
     """Return a number as an operand that is computed with tensors of this type."""
     if not is_number(number):
         raise ArgumentError(f"{what} is {number!r}, but must be a number.")
-    layout = _layout(dtype)
+    layout = number_layout(dtype)
     try:
         if not (is_float(dtype) or dtype.kind == "b" or fits(number, dtype)):
             raise OverflowError
@@ -77,7 +77,8 @@ def _imported(operand: Any, what: str, stream: Any) -> Tensor:
 
 
 @functools.cache
-def _layout(dtype: DType) -> Layout:
+def number_layout(dtype: DType) -> Layout:
+    """Return the layout of a number that is computed with tensors of this type."""
     no_device: Any = None
     return Layout(no_device, NumberSpec(dtype=computed_in(dtype)))
 

@@ -25,6 +25,7 @@ from hal_core.runtime.device import Device as Device, device, device_state, faca
 from hal_core.runtime.interop import exporting as exporting, importing
 from hal_core.runtime.stream import Event as Event, Stream as Stream, stream_state
 from hal_core.runtime.streams.state import stream_for
+from hal_core.runtime.streams.tracing import TRACE
 from hal_core.runtime.tensors.aliasing import check_writable, is_same_view, overlap
 from hal_core.runtime.tensors.foreign import adopt_array
 from hal_core.runtime.tensors.tensor import Tensor, view_of
@@ -80,6 +81,8 @@ def move(view: View, spec: Any, stream: Stream | None) -> View:
 @recovering
 def contiguous(view: View) -> View:
     """Return a contiguous copy."""
+    if TRACE.get():
+        return view_of(elementwise.copy(Tensor(view), order="C"))
     return assigning.duplicate(view, stream_for(view.layout.device))
 
 
@@ -88,6 +91,12 @@ def copy_from(destination: View, source: Any, stream: Stream | None) -> Event:
     """Implement `Tensor.copy_from`."""
     check_writable(destination, "copy_from: the destination")
     given = stream_state(stream)
+    if tracer := TRACE.get():
+        device = destination.layout.device
+        source = source if type(source) is Tensor else tracer.from_array(device, source, None)
+        assigning.check_fit(destination.layout.spec, source.shape, source.dtype)
+        elementwise.copy(elementwise.copy(source.to(facade(device))), out=Tensor(destination))
+        return Event(device, None)
     source = importing.as_source(source, "copy_from: the source", given)
     return Event(*assigning.copy_into(destination, source, given))
 

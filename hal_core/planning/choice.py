@@ -23,16 +23,22 @@ _NOTHING = Plan(
 )
 
 
-def prepare(name: str, form: Form, outputs: list[Layout], options: Options) -> Prepared:
-    """Choose and build the entry for the operation `name`."""
+def prepare(
+    name: str, form: Form, outputs: list[Layout], options: Options, *, once: bool = False
+) -> Prepared:
+    """Choose and build the entry for the operation `name`.
+
+    Work that is done `once`, on constants, may fall back to the host without a word.
+    """
     if not form.given:
         return Prepared(_NOTHING, None, outputs)
     search = Search(outputs[0].device, form, options)
     chosen, reason = _choose(search)
-    if chosen is None and options.host_fallback and options.entry is None:
+    if chosen is None and (options.host_fallback or once) and options.entry is None:
         chosen = Search(search.device, form, options, on_host=True).best()
         reason = "no entry can do it, and host_fallback is on"
-        fallback.warn_once(search.device, name)
+        if not once:
+            fallback.warn_once(search.device, name)
         if chosen is not None:
             chosen.entry = replace(chosen.entry, name=fallback.NAME)
             search.seen.append(chosen)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextvars
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from hal_core.contract import MAX_ALIGNMENT, ArgumentError, Call, Operation, UnsupportedError
+from hal_core.contract import MAX_ALIGNMENT, ArgumentError, Call, Form, Operation, UnsupportedError
 from hal_core.contract._recovery import entrance, recover
 from hal_core.planning import choice
 from hal_core.planning.options import SETTING, Setting, current_options
@@ -22,8 +22,9 @@ from hal_core.runtime.interop.importing import as_view
 from hal_core.runtime.stream import stream_state
 from hal_core.runtime.streams.compute import compute, compute_several
 from hal_core.runtime.streams.state import stream_for
+from hal_core.runtime.streams.tracing import TRACE
 from hal_core.runtime.tensors.aliasing import check_writable, is_same_view, overlap
-from hal_core.runtime.tensors.layout import layout_of
+from hal_core.runtime.tensors.layout import Layout, layout_of
 from hal_core.runtime.tensors.tensor import Tensor, view_of
 from hal_core.runtime.tensors.view import new_view
 
@@ -49,7 +50,7 @@ class Operator:
         self.operation = operation
         self.plans = PlanCache(1024)
         self._inputs = operation.inputs
-        self._parameters = parameters
+        self.parameters = parameters
         self._packs_once = packs_once
         self._key = key_function(len(operation.inputs), len(parameters))
 
@@ -73,8 +74,12 @@ class Operator:
             if prepared is None or (
                 prepared.sequences and not _spelled_alike(prepared, parameters)
             ):
+                if (tracer := TRACE.get()) and stream is not PLAN_ONLY:
+                    inputs, parameters, out = self._imported(inputs, parameters, out, stream)
+                    return tracer.record(*self.unbound(inputs, parameters), _listed(out))
                 if not imported:
-                    return self._import_and_run(inputs, parameters, out, stream)
+                    return self.run(*self._imported(inputs, parameters, out, stream), stream, True)
+                key = None if tracer else key
                 prepared = self._prepare(key, inputs, parameters, out, stream)
             operands: Any = inputs
             state = None
@@ -119,9 +124,15 @@ class Operator:
                     )
             others.append(("another output", out))
 
-    def _import_and_run(
+    def unbound(
+        self, inputs: tuple[Any, ...], parameters: tuple[Any, ...]
+    ) -> tuple[Operator, tuple[Any, ...], tuple[Any, ...]]:
+        """Return the operator, inputs and parameters of a call that leaves none of them implied."""
+        return self, inputs, parameters
+
+    def _imported(
         self, inputs: tuple[Any, ...], parameters: tuple[Any, ...], out: Any, stream: Any
-    ) -> Any:
+    ) -> tuple[tuple[Any, ...], tuple[Any, ...], Any]:
         operation, state = self.operation, None if stream is PLAN_ONLY else stream_state(stream)
 
         def tensor(operand: Any, name: str | None) -> Any:
@@ -134,35 +145,17 @@ class Operator:
         out = _SeveralOuts(tensor(one, "out") for one in out) if several else tensor(out, "out")
         if several and any(one is None for one in out):
             raise ArgumentError(f"{operation.name}: out holds None. Give every output, or none.")
-        tensors = tuple(map(tensor, inputs, self._inputs))
-        return self.run(tensors, tuple(map(_frozen, parameters)), out, stream, imported=True)
+        return tuple(map(tensor, inputs, self._inputs)), tuple(map(frozen, parameters)), out
 
     def _prepare(
         self, key: Any, inputs: tuple[Any, ...], parameters: tuple[Any, ...], out: Any, stream: Any
     ) -> Prepared:
         operation, outs = self.operation, _listed(out)
-        names = [*operation.inputs, *["out"] * len(outs)]
-        layouts = [
-            None if tensor is None else view_of(tensor).layout for tensor in (*inputs, *outs)
-        ]
-        (first, device), *others = (
-            (n, x.device) for n, x in zip(names, layouts, strict=True) if x and x.device
-        )
-        specs: list[Any] = [layout and layout.spec for layout in layouts]
-        alignment = min(device.context.alignment, MAX_ALIGNMENT)
-        call = Call(operation.name, specs[len(inputs) :], alignment, self._packs_once)
-        for name, other in others:
-            if other is not device:
-                raise call.error(
-                    f"{first} is on {device}, but {name} is on {other}. "
-                    "Move one with `tensor.to(device)` or `device.tensor(array)`."
-                )
-        named = dict(zip(self._parameters, parameters, strict=True))
-        form = operation.state(call, specs[: len(inputs)], named)
+        layouts = [None if tensor is None else view_of(tensor).layout for tensor in inputs]
+        named = dict(zip(self.parameters, parameters, strict=True))
+        given = [view_of(tensor).layout for tensor in outs]
+        form, outputs = state_call(operation, layouts, named, given, self._packs_once)
         self.check_outs(inputs, outs)
-        outputs = [
-            layout_of(device, s.shape, s.strides, s.dtype, s.alignment) for s in call.outputs
-        ]
         prepared = choice.prepare(operation.name, form, outputs, SETTING.get().options)
         prepared.sequences = [(n, p) for n, p in enumerate(parameters) if type(p) is tuple]
         return self.plans.put(key, prepared) if key else prepared
@@ -191,6 +184,28 @@ class Operator:
         return tuple(outs or new) if len(layouts) > 1 else (outs or new)[0]
 
 
+def state_call(
+    operation: Operation,
+    inputs: Sequence[Layout | None],
+    parameters: Mapping[str, Any],
+    outs: Sequence[Layout],
+    packs_once: bool = False,
+) -> tuple[Form, list[Layout]]:
+    """Check a call, and return its form and how its outputs lie."""
+    named = zip((*operation.inputs, *["out"] * len(outs)), (*inputs, *outs), strict=True)
+    (first, device), *others = ((name, x.device) for name, x in named if x and x.device)
+    alignment = min(device.context.alignment, MAX_ALIGNMENT)
+    call = Call(operation.name, [layout.spec for layout in outs], alignment, packs_once)
+    for name, other in others:
+        if other is not device:
+            raise call.error(
+                f"{first} is on {device}, but {name} is on {other}. "
+                "Move one with `tensor.to(device)` or `device.tensor(array)`."
+            )
+    form = operation.state(call, [None if x is None else x.spec for x in inputs], parameters)
+    return form, [layout_of(device, s.shape, s.strides, s.dtype, s.alignment) for s in call.outputs]
+
+
 @functools.cache
 def key_function(inputs: int, parameters: int) -> Callable[..., tuple[Any, ...]]:
     """Return what makes a call's key. It is written out, since loops would take twice as long."""
@@ -216,12 +231,12 @@ def _listed(out: Any) -> list[Tensor]:
     return out if isinstance(out, _SeveralOuts) else [] if out is None else [out]
 
 
-def _frozen(value: Any, depth: int = 4) -> Any:
+def frozen(value: Any, depth: int = 4) -> Any:
     """Return lists and arrays as tuples, which a key can hold."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
     if depth and isinstance(value, list | tuple):
-        items = tuple(_frozen(item, depth - 1) for item in value)
+        items = tuple(frozen(item, depth - 1) for item in value)
         # The caller's own tuple is quicker to know again.
         return value if type(value) is tuple and all(map(operator.is_, items, value)) else items
     return value

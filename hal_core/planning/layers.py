@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hal_core.contract import ArgumentError, BoundedCache
-from hal_core.planning.dispatch import PLAN_ONLY, Operator, key_function
+from hal_core.planning.dispatch import PLAN_ONLY, Operator, frozen, key_function
 from hal_core.planning.plans import Packer, PlanCache, Prepared
 from hal_core.runtime.copies.assigning import duplicate
 from hal_core.runtime.engine.ordering import Submission
@@ -55,12 +55,15 @@ class Layer(Operator):
         super().__init__(shared.operation)
         self.plans = PlanCache(64)
         self.constants = tuple(
-            v and Tensor(duplicate(v, stream, v.layout.order)) for v in constants
+            None if v is None else Tensor(duplicate(v, stream, v.layout.order)) for v in constants
         )
+        for constant in self.constants:
+            if constant is not None:
+                view_of(constant).readonly = True  # So `hal.jit` takes no snapshot of its own.
         self._inputs = self._inputs[:1] + self._inputs[1 + len(constants) :]
         self._key = key_function(len(self._inputs), 0)
         self._shared = shared
-        self._values = copy.deepcopy(parameters)
+        self._values = tuple(map(frozen, copy.deepcopy(parameters)))
         self._packed: BoundedCache[object, tuple[Tensor, Submission]] = BoundedCache(4)
         # Another library may change its own memory without the core's knowledge.
         if not stream.queue.synchronous and any(
@@ -68,10 +71,15 @@ class Layer(Operator):
         ):
             Stream(stream).synchronize()
 
+    def unbound(
+        self, inputs: tuple[Any, ...], parameters: tuple[Any, ...]
+    ) -> tuple[Operator, tuple[Any, ...], tuple[Any, ...]]:
+        return self._shared, (inputs[0], *self.constants, *inputs[1:]), self._values
+
     def _prepare(
         self, key: Any, inputs: tuple[Any, ...], parameters: tuple[Any, ...], out: Any, stream: Any
     ) -> Prepared:
-        operands: list[Any] = [inputs[0], *self.constants, *inputs[1:]]
+        operands = list(self.unbound(inputs, parameters)[1])
         prepared: Prepared = self._shared.run(tuple(operands), self._values, out, PLAN_ONLY)
         if stream is PLAN_ONLY:
             return prepared
@@ -89,9 +97,13 @@ class Layer(Operator):
         if known is not None and known[1].failure is None:
             return known
         state = stream_for(source.layout.device, stream_state(stream))
-        layout = dense_layout(state.device, (packer.packing.nbytes,), np.dtype(np.uint8))
-        packed = new_view(layout, state.direct)
-        # Queued at once, so that a graph which is being captured does not pack each time.
-        buffers = source.buffer, packed.buffer
-        packing = state.run_now(packer.step, buffers, (source.record,), (packed.record,))
-        return self._packed.put(packer.key, (Tensor(packed), packing))
+        return self._packed.put(packer.key, pack(packer, source, state))
+
+
+def pack(packer: Packer, source: View, stream: StreamState) -> tuple[Tensor, Submission]:
+    """Return a constant's packed form, and the work that makes it."""
+    layout = dense_layout(stream.device, (packer.packing.nbytes,), np.dtype(np.uint8))
+    packed = new_view(layout, stream.direct)
+    # Queued at once, so that a graph which is being captured does not pack each time.
+    buffers = source.buffer, packed.buffer
+    return Tensor(packed), stream.run_now(packer.step, buffers, (source.record,), (packed.record,))

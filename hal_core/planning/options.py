@@ -11,6 +11,7 @@ from typing import Any, TypedDict, Unpack
 from hal_core.contract import ArgumentError, BoundedCache, Options
 from hal_core.contract._arguments import as_flag
 from hal_core.contract.sizes import parse_size
+from hal_core.runtime.streams.tracing import TRACE
 
 
 class Setting:
@@ -78,7 +79,9 @@ def options(**changes: Unpack[_Changes]) -> AbstractContextManager[Options]:
 @contextmanager
 def _applied(changes: dict[str, Any]) -> Iterator[Options]:
     merged = replace(current_options(), **changes)
-    token = SETTING.set(_settings.get(merged) or _settings.put(merged, Setting(merged)))
+    # No plan has a new setting in its key, so a traced call never finds one, and never runs.
+    shared = not TRACE.get() and (_settings.get(merged) or _settings.put(merged, Setting(merged)))
+    token = SETTING.set(shared or Setting(merged))
     try:
         yield merged
     finally:

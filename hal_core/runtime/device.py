@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from hal_core.contract import DeviceInfo, DeviceUsage, LaunchConfig, LaunchLimits, PriorityRange
@@ -18,6 +17,7 @@ from hal_core.runtime.copies import assigning, on_device, with_host
 from hal_core.runtime.engine import process
 from hal_core.runtime.engine.device_state import DeviceState
 from hal_core.runtime.engine.launching import Launcher
+from hal_core.runtime.engine.memory_stats import MemoryStats
 from hal_core.runtime.engine.ordering import ORDER_LOCK
 from hal_core.runtime.engine.pool import lift_quarantine
 from hal_core.runtime.interop.importing import as_array
@@ -26,37 +26,12 @@ from hal_core.runtime.stream import Stream, stream_state
 from hal_core.runtime.streams.recording import forbid_during_capture
 from hal_core.runtime.streams.settings import resolve_kind, resolve_priority
 from hal_core.runtime.streams.state import STREAMS, StreamState, new_stream, stream_for
+from hal_core.runtime.streams.tracing import TRACE
 from hal_core.runtime.streams.waiting import deadline_after, wait_for_device
 from hal_core.runtime.tensors.foreign import wrap_pointer
 from hal_core.runtime.tensors.layout import dense_layout
 from hal_core.runtime.tensors.tensor import Tensor, above
 from hal_core.runtime.tensors.view import new_view
-
-
-@dataclass(frozen=True, kw_only=True)
-class MemoryStats:
-    """The bytes that this process holds through hal on one device, from `Device.memory_stats`.
-
-    Attributes:
-        in_use: Held by tensors, graphs and workspaces.
-        cached: Kept for reuse; `empty_cache` gives it back.
-        reserved: Taken from the driver: the sum of those two.
-        peak_in_use: The most that `in_use` has been.
-        peak_reserved: The most that `reserved` has been.
-        workspace: The streams' share of `in_use`.
-        pinned: Pinned host memory, in use or cached.
-        queued: What queued work keeps alive, which `Device.queue_limit` bounds: dropped tensors,
-            and other libraries' and devices' memory.
-    """
-
-    in_use: int
-    cached: int
-    reserved: int
-    peak_in_use: int
-    peak_reserved: int
-    workspace: int
-    pinned: int
-    queued: int = 0
 
 
 @recovering
@@ -193,6 +168,8 @@ class Device:
             Tensor(shape=(2,), dtype=float16, device=cpu:0)
         """
         state = self._stream(stream)
+        if tracer := TRACE.get():
+            return tracer.from_array(state.device, array, dtype)
         forbid_during_capture("A copy from the host")
         return Tensor(assigning.from_array(as_array(array, "tensor: the array"), dtype, state))
 
@@ -212,6 +189,8 @@ class Device:
         """
         layout = dense_layout(device_state(self), as_shape(shape), as_dtype(dtype))
         layout.device.check()
+        if tracer := TRACE.get():
+            return tracer.blank(layout, zeroed=False)
         # An idle block, since nothing says which stream will use it first.
         return Tensor(new_view(layout, None))
 
@@ -233,6 +212,8 @@ class Device:
             OutOfMemoryError: It does not fit.
         """
         layout = dense_layout(device_state(self), as_shape(shape), as_dtype(dtype))
+        if tracer := TRACE.get():
+            return tracer.blank(layout, zeroed=True)
         return Tensor(on_device.zeros(layout, self._stream(stream)))
 
     def ones(

@@ -15,6 +15,7 @@ from hal_core.runtime.engine.queue import Step
 from hal_core.runtime.interop.importing import as_view
 from hal_core.runtime.stream import Event, Stream, stream_state
 from hal_core.runtime.streams.state import StreamState, stream_for
+from hal_core.runtime.streams.tracing import forbid_during_trace
 from hal_core.runtime.tensors.tensor import Tensor, view_of
 from hal_core.runtime.tensors.view import View
 
@@ -67,6 +68,7 @@ class Kernel:
         Raises:
             ArgumentError: The arguments do not fit the kernel, or the launch is not legal.
         """
+        forbid_during_trace("A kernel of your own")
         state = stream_for(self._state, stream_state(stream))
         launch = self._configure(items, config)
         listed = reads if isinstance(reads, list | tuple | set | frozenset) else (reads,)

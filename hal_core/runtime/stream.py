@@ -17,6 +17,7 @@ from hal_core.runtime.engine.profiling import ProfileRecord, Stamp
 from hal_core.runtime.streams.recording import CAPTURE, Recording, forbid_during_capture
 from hal_core.runtime.streams.settings import StreamKind
 from hal_core.runtime.streams.state import STREAMS, StreamState, Submitted, stream_for
+from hal_core.runtime.streams.tracing import forbid_during_trace
 from hal_core.runtime.streams.waiting import deadline_after, wait_for_queues, wait_for_results
 
 if TYPE_CHECKING:
@@ -379,6 +380,7 @@ class Graph:
             ArgumentError: The graph is closed, or its capture failed.
             CaptureError: Its `with` block has not ended yet.
         """
+        forbid_during_trace("A graph's replay")
         recording, device = self._recording, self._stream.device
         if recording is None:
             raise ArgumentError("The graph is closed, or its capture failed. Capture it again.")
@@ -417,6 +419,7 @@ class _Capture(Scope):
 
     def __enter__(self) -> Graph:
         forbid_during_capture("Another capture")
+        forbid_during_trace("A capture")
         state = self._stream._state
         recording = Recording(state, state.queue)
         graph = Graph(state, recording)

@@ -31,7 +31,7 @@ def from_array(array: NDArray[Any], dtype: Any, stream: StreamState) -> View:
     on_host = stream.queue.context.host_accessible
     # Before the values are scanned, since a view of little memory may have any number of them.
     view = new_view(layout, None if on_host else stream.direct)
-    if not _holds(dtype, array):
+    if not holds(dtype, array):
         raise ArgumentError(f"tensor: the values lie outside the range of {dtype.name}.")
     if on_host:
         # Written at once, so that no other stream ever has to wait for it.
@@ -69,10 +69,10 @@ def copy_into(
     """Queue a copy, and return the device that does it with what to wait for."""
     target = destination.layout.device
     if not isinstance(source, View):
-        _check_fit(destination.layout.spec, source.shape, as_dtype(source.dtype), source)
+        check_fit(destination.layout.spec, source.shape, as_dtype(source.dtype), source)
         return target, upload(destination, source, stream_for(target, given))
     origin, spec = source.layout.device, source.layout.spec
-    _check_fit(destination.layout.spec, spec.shape, spec.dtype)
+    check_fit(destination.layout.spec, spec.shape, spec.dtype)
     # The accelerator's stream does the copy; the user's may be of either device.
     worker = origin if target.is_host else target
     stream = given if given and given.device in (origin, target) else stream_for(worker, given)
@@ -88,7 +88,8 @@ def copy_into(
     return target, upload(destination, download(source), stream)
 
 
-def _holds(dtype: DType, array: NDArray[Any]) -> bool:
+def holds(dtype: DType, array: NDArray[Any]) -> bool:
+    """Say whether an array's values lie in the range of a type."""
     """Say whether an integer type has room for these values."""
     if dtype.kind not in "iu" or not array.size or np.can_cast(array.dtype, dtype):
         return True
@@ -96,12 +97,13 @@ def _holds(dtype: DType, array: NDArray[Any]) -> bool:
     return bool(limits.min - 1 < array.min().item() and array.max().item() < limits.max + 1)
 
 
-def _check_fit(
+def check_fit(
     destination: TensorSpec,
     shape: tuple[int, ...],
     dtype: DType,
     values: NDArray[Any] | None = None,
 ) -> None:
+    """Raise unless `copy_from` may take this source."""
     if shape != destination.shape:
         raise ArgumentError(
             f"copy_from: the source has shape {shape}, but the destination {destination.shape}."
@@ -109,7 +111,7 @@ def _check_fit(
     wanted = destination.dtype
     if is_float(wanted) or np.can_cast(dtype, wanted):
         return
-    if values is None or not {dtype.kind, wanted.kind} <= {"i", "u"} or not _holds(wanted, values):
+    if values is None or not {dtype.kind, wanted.kind} <= {"i", "u"} or not holds(wanted, values):
         raise ArgumentError(
             f"copy_from: {wanted.name} cannot hold the source's {dtype.name} values. Convert "
             "them first, with `astype` or `hal.copy`."

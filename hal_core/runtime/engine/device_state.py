@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -46,6 +47,8 @@ class DeviceState:
         self.pinned_pool = MemoryPool(
             self, self._allocate_pinned, context.free_pinned, "pinned host memory"
         )
+        self.caches: weakref.WeakSet[Any] = weakref.WeakSet()
+        """Holders of memory that they can do without, and drop at their `release()`."""
         self.capture_lock = new_lock()
         """Held during the vendor's capture, and during a device-wide wait."""
         self.capture_stream: NativeStream | None = None

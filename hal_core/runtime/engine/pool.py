@@ -190,6 +190,7 @@ class MemoryPool:
 
     def empty(self) -> None:
         """Give every idle block back to the driver."""
+        self._release_caches()
         self.recount()
         if self.quarantined():
             lift_quarantine(self._device, [self])
@@ -209,6 +210,12 @@ class MemoryPool:
                 del block.give_back  # The cycle would keep its record on the map of addresses.
                 del self._ledger[block.buffer]
             self._free(block.buffer)
+
+    def _release_caches(self) -> None:
+        with ORDER_LOCK:
+            caches = list(self._device.caches)
+        for cache in caches:
+            cache.release()
 
     def _cached(self) -> list[Block]:
         return self._quarantine + [block for blocks in self._bins.values() for block in blocks]
@@ -282,6 +289,7 @@ class MemoryPool:
         self, size: int, sizes: range, queue: Timeline | None
     ) -> Allocation:
         for wait in (False, True):
+            self._release_caches()
             if wait:
                 gc.collect()  # Tensors in reference cycles hold blocks too.
             for other in self._device.all_queues():

@@ -7,11 +7,12 @@ it ends is the list handed to the vendor's capture, which is why graphs need no 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
-from hal_core.contract import Buffer, CaptureError, NativeStream
+from hal_core.contract import Buffer, CaptureError, NativeGraph, NativeStream
+from hal_core.runtime.engine.device_state import DeviceState
 from hal_core.runtime.engine.ordering import ORDER_LOCK, Failure, new_submission
 from hal_core.runtime.engine.pool import Allocation, Block, block_size, lend_on
 from hal_core.runtime.engine.queue import MARKER, Queue, Step
@@ -39,6 +40,17 @@ def forbid_during_capture(what: str) -> None:
             f"{what} cannot happen while a graph is captured, since captured work does not run "
             "until it is replayed. Move it before or after the `with stream.capture()` block."
         )
+
+
+def capture_natively(
+    device: DeviceState, run: Callable[[NativeStream], None]
+) -> NativeGraph | None:
+    """Return the vendor's graph of the work that `run` queues, if the vendor has graphs."""
+    with device.capture_lock, device.active():
+        stream = device.capture_stream = device.capture_stream or device.create_stream(
+            device.priority_range.default
+        )
+        return stream.capture(lambda: run(stream))
 
 
 class Recording:
@@ -110,11 +122,7 @@ class Recording:
             for step, buffers in calls:
                 step.run(stream, buffers, workspace if step.workspace_bytes else None)
 
-        with device.capture_lock, device.active():
-            stream = device.capture_stream = device.capture_stream or device.create_stream(
-                device.priority_range.default
-            )
-            native = stream.capture(lambda: run_list(stream))
+        native = capture_natively(device, run_list)
         if native is None:
             self.replay = Step("graph", "core:replay", run_list)
             return

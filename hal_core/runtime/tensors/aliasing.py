@@ -46,7 +46,8 @@ def is_same_view(a: View, b: View) -> bool:
 
 def overlap(a: View, b: View) -> bool:
     """Say whether two tensors of one device share a byte; a tangle too hard to judge counts."""
-    if b.record not in a.record.with_overlaps() or not (a.layout.nbytes and b.layout.nbytes):
+    is_near = b.anchor()[0] in a.anchor()[0].with_overlaps()
+    if not (is_near and a.layout.nbytes and b.layout.nbytes):
         return False
     try:
         # The arrays get no names: a debugger that printed one would read device addresses.
@@ -83,5 +84,4 @@ def check_writable(view: View, what: str) -> None:
 
 
 def _place(view: View) -> int:
-    buffer = view.buffer
-    return (1 << 40) + buffer.offset if buffer.address is None else buffer.address
+    return view.anchor()[1]

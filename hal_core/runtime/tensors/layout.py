@@ -15,7 +15,16 @@ from hal_core.runtime.engine.pool import block_size
 class Layout:
     """Compared by identity: two equal ones only cost a second plan. Make them with `layout_of`."""
 
-    __slots__ = ("block_bytes", "device", "extent", "is_dense", "nbytes", "order", "spec")
+    __slots__ = (
+        "block_bytes",
+        "device",
+        "extent",
+        "is_dense",
+        "nbytes",
+        "order",
+        "signature",
+        "spec",
+    )
 
     def __init__(self, device: DeviceState, spec: TensorSpec) -> None:
         self.device = device
@@ -25,6 +34,8 @@ class Layout:
         self.block_bytes = block_size(self.nbytes)
         self.order = spec.order
         self.is_dense = spec.is_dense(self.order)
+        self.signature = device, spec.shape, spec.strides, spec.dtype, min(spec.alignment, 16)
+        """`layout_of`'s arguments, less the alignment that NumPy's arrays have only by chance."""
 
 
 _layouts: BoundedCache[tuple[Any, ...], Layout] = BoundedCache(8192)

@@ -36,6 +36,11 @@ class View:
         """Writing it leaves nothing of what its record's memory held."""
         self.readonly = readonly
 
+    def anchor(self) -> tuple[AccessRecord, int]:
+        """Return its memory's record, and a byte count that compares with other views' of it."""
+        buffer = self.buffer
+        return self.record, (1 << 40) + buffer.offset if buffer.address is None else buffer.address
+
     def part(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int = 0) -> View:
         """Return another view of the memory. Strides and offset are in elements."""
         base, buffer = self.layout, self.buffer
