@@ -109,6 +109,11 @@ from .ops.matmul import matmul as matmul
 from .ops.named import operation as operation, plan as plan
 from .ops.norms import group_norm as group_norm, layer_norm as layer_norm, rms_norm as rms_norm
 from .ops.pooling import avg_pool as avg_pool, max_pool as max_pool
+from .ops.quantization import (
+    Quantization as Quantization,
+    dequantize as dequantize,
+    quantize as quantize,
+)
 from .ops.reductions import (
     all as all,
     any as any,

@@ -22,6 +22,7 @@ PUBLIC = """
     log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor maximum mean
     minimum negative not_equal pad positive prod reciprocal remainder resize rms_norm rsqrt scatter
     sign signbit sin sinh sqrt square stack subtract take take_along_axis tan tanh trunc var where
+    Quantization dequantize quantize
 """
 CONTRACT = """
     Activation ArgumentError BackendError BackendUnavailableError BoundedCache Buffer
@@ -37,6 +38,7 @@ CONTRACT = """
     AttentionProblem ConcatProblem Expression GatherProblem GroupNormProblem LinearProblem
     MapProblem Node NormProblem NumberSpec PadProblem ReduceProblem Reduction ResizeProblem
     ScanProblem ScatterProblem Value VarianceProblem
+    QuantizedConvProblem QuantizedLinearProblem QuantizedMatmulProblem
 """
 
 

@@ -55,6 +55,9 @@ from .operations.linear import LinearProblem as LinearProblem
 from .operations.map import MapProblem as MapProblem
 from .operations.norm import NormProblem as NormProblem
 from .operations.pad import PadProblem as PadProblem
+from .operations.quantized_conv import QuantizedConvProblem as QuantizedConvProblem
+from .operations.quantized_linear import QuantizedLinearProblem as QuantizedLinearProblem
+from .operations.quantized_matmul import QuantizedMatmulProblem as QuantizedMatmulProblem
 from .operations.reduce import ReduceProblem as ReduceProblem, Reduction as Reduction
 from .operations.resize import ResizeProblem as ResizeProblem
 from .operations.scan import ScanProblem as ScanProblem

@@ -54,13 +54,18 @@ class Problem:
         raise NotImplementedError
 
     def tolerance(self, name: str) -> float:
-        """Return the greatest `relative_error` that this output may have; 0 for an integer."""
+        """Return the greatest `relative_error` of this output; of integers, their difference."""
         return TOLERANCE.get(getattr(self, name).dtype.name, 0.0)
 
     @property
     def easier_forms(self) -> Sequence[Sequence[Rewrite]]:
         """Stages of rewrites, outermost first. The core tries at most one of each stage."""
         return WIDEN, CONTIGUOUS
+
+    @property
+    def step_options(self) -> Options:
+        """The options by which entries are chosen for its steps."""
+        return self.options
 
     @property
     def batched(self) -> tuple[str, ...]:

@@ -8,12 +8,16 @@ from hal_core.contract import Call
 from hal_core.contract._arguments import as_shape
 from hal_core.contract.operations import conv as definition
 from hal_core.contract.operations._windows import Padding, Sizes
+from hal_core.contract.operations.quantized_conv import QUANTIZED_CONV
+from hal_core.ops.operands import as_tensor
+from hal_core.ops.quantization import Quantization, is_quantized, product_inputs
 from hal_core.planning.dispatch import Operand, Operator
 from hal_core.runtime.stream import Stream
 from hal_core.runtime.tensors.tensor import Tensor
 
 GEOMETRY = ("stride", "padding", "dilation", "groups", "layout", "flip")
 _FORWARD = Operator(definition.CONV, "activation", *GEOMETRY)
+_QUANTIZED = Operator(QUANTIZED_CONV, "activation", *GEOMETRY, "y_dtype")
 _BACKWARD_DATA = Operator(definition.CONV_BACKWARD_DATA, "x_shape", *GEOMETRY)
 _BACKWARD_WEIGHTS = Operator(definition.CONV_BACKWARD_WEIGHTS, "w_shape", *GEOMETRY)
 
@@ -31,6 +35,7 @@ def conv(
     flip: bool = False,
     residual: Operand | None = None,
     activation: str | None = None,
+    quantization: Quantization | None = None,
     out: Operand | None = None,
     stream: Stream | None = None,
 ) -> Tensor:
@@ -39,9 +44,9 @@ def conv(
     For weights that stay the same, `hal.Conv` is faster.
 
     Args:
-        x: Images of a floating-point type, with any strides: a tensor, a NumPy array or any DLPack
-            object. All operands are on one device.
-        w: The weights, of x's type and rank.
+        x: Images of a floating-point or 8-bit type, with any strides: a tensor, a NumPy array or
+            any DLPack object. All operands are on one device.
+        w: The weights, of x's rank and type. int8 and uint8 may be mixed.
         bias: One value for each output channel. It may be float32 beside half precision.
         stride: The window's step: a number, or one for each spatial axis.
         padding: Zeros round the image: a number; a number or a (before, after) pair for each
@@ -55,6 +60,8 @@ def conv(
         flip: True convolution, with the kernel reversed. The default is cross-correlation.
         residual: Added before the activation. It has the output's shape.
         activation: "relu", "relu6", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh" or "hardswish".
+        quantization: The scales and zero points of int8 or uint8 operands. Their bias is int32 or
+            float32, and without scales their result is the exact int32 sum.
         out: Where to write the result. It must not overlap an input.
         stream: Where the work is queued; by default the device's current stream.
 
@@ -71,6 +78,10 @@ def conv(
         [[[3.0, 5.0, 7.0, 4.0]]]
     """
     parameters = (activation, stride, padding, dilation, groups, layout, flip)
+    x = as_tensor(x, "conv: x", stream)
+    if is_quantized(x, quantization):
+        inputs, y_dtype = product_inputs("conv", (x, w, bias, residual), quantization, stream)
+        return _QUANTIZED.run(inputs, (*parameters, y_dtype), out, stream)
     return _FORWARD.run((x, w, bias, residual), parameters, out, stream)
 
 

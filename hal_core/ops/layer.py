@@ -11,7 +11,9 @@ from hal_core.contract._recovery import recovering
 from hal_core.contract.operations._epilogue import as_activation, check_bias
 from hal_core.contract.operations._windows import Axes, Padding, Sizes
 from hal_core.contract.operations.conv import CONV, Shapes
+from hal_core.contract.operations.quantized_conv import QUANTIZED_CONV
 from hal_core.ops.conv import GEOMETRY
+from hal_core.ops.quantization import LayerQuantization, Quantization, is_quantized
 from hal_core.planning.dispatch import PLAN_ONLY, Operand, Operator
 from hal_core.planning.layers import Layer, imported_weights
 from hal_core.planning.plans import Plan
@@ -21,6 +23,7 @@ from hal_core.runtime.tensors.layout import Layout
 from hal_core.runtime.tensors.tensor import Tensor
 
 _SHARED = Operator(CONV, "activation", *GEOMETRY, packs_once=True)
+_SHARED_QUANTIZED = Operator(QUANTIZED_CONV, "activation", *GEOMETRY, "y_dtype", packs_once=True)
 
 
 class Conv:
@@ -40,6 +43,8 @@ class Conv:
             (O, ..., C / groups). Strides say how memory lies, and channels last is the fastest.
         flip: True convolution, with the kernel reversed. The default is cross-correlation.
         activation: "relu", "relu6", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh" or "hardswish".
+        quantization: The scales and zero points of int8 or uint8 operands. Their bias is int32 or
+            float32, and without scales their result is the exact int32 sum.
         stream: Where the snapshot is queued; by default the device's current stream.
 
     Raises:
@@ -65,12 +70,24 @@ class Conv:
         layout: str = "channels_first",
         flip: bool = False,
         activation: str | None = None,
+        quantization: Quantization | None = None,
         stream: Stream | None = None,
     ) -> None:
         w, bias, state = imported_weights("Conv", w, bias, stream)
         geometry = (stride, padding, dilation, groups, layout, flip)
-        _check_early(w.layout, bias.layout if bias else None, activation, geometry)
+        call, spec = Call("Conv"), w.layout.spec
+        _check_geometry(call, spec.shape, geometry)
         self._w: Layout = w.layout
+        self._scales = None
+        if is_quantized(spec, quantization):
+            self._scales = LayerQuantization("Conv", quantization, w, bias, activation, state)
+            parameters = activation, *geometry, self._scales.y_dtype
+            self._layer = Layer(_SHARED_QUANTIZED, (w, bias), parameters, state)
+            return
+        as_activation(call, activation)
+        check_bias(
+            call, bias.layout.spec if bias else None, spec.shape[0], call.common_float(w=spec)
+        )
         self._layer = Layer(_SHARED, (w, bias), (activation, *geometry), state)
 
     @property
@@ -101,7 +118,8 @@ class Conv:
             ArgumentError: Shapes, types or devices disagree.
             UnsupportedError: No entry of the device can do it.
         """
-        return self._layer.run((x, residual), (), out, stream)
+        inputs = self._scales.inputs(x, residual, stream) if self._scales else (x, residual)
+        return self._layer.run(inputs, (), out, stream)
 
     def plan(
         self, x: Operand, residual: Operand | None = None, *, out: Operand | None = None
@@ -120,7 +138,7 @@ class Conv:
             ArgumentError: As a call would.
             UnsupportedError: As a call would.
         """
-        found: Plan = self._layer.run((x, residual), (), out, PLAN_ONLY).plan
+        found: Plan = self(x, residual, out=out, stream=PLAN_ONLY).plan  # type: ignore[attr-defined]
         return found
 
     def __repr__(self) -> str:
@@ -128,13 +146,9 @@ class Conv:
         return f"<Conv with {spec.dtype.name} weights {spec.shape} on {self._w.device}>"
 
 
-def _check_early(
-    w: Layout, bias: Layout | None, activation: Any, geometry: tuple[Any, ...]
-) -> None:
-    """Refuse at construction all that would be wrong for any input."""
-    call, shape, (groups, layout) = Call("Conv"), w.spec.shape, geometry[3:5]
+def _check_geometry(call: Call, shape: tuple[int, ...], geometry: tuple[Any, ...]) -> None:
+    """Refuse at construction what would be wrong for any input, given the weights' shape."""
+    groups, layout = geometry[3:5]
     axes = Axes(call, layout, "w", shape)
     channels = axes.inner_shape(shape)[1] * (groups if isinstance(groups, int | np.integer) else 1)
     Shapes(call, axes.user_shape((1, int(channels), *[2**62] * axes.rank)), shape, *geometry)
-    as_activation(call, activation)
-    check_bias(call, bias.spec if bias else None, shape[0], call.common_float(w=w.spec))

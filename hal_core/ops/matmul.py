@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from hal_core.contract.operations.matmul import MATMUL
+from hal_core.contract.operations.quantized_matmul import QUANTIZED_MATMUL
+from hal_core.ops.operands import as_tensor
+from hal_core.ops.quantization import Quantization, is_quantized, product_inputs
 from hal_core.planning.dispatch import Operand, Operator
 from hal_core.runtime.stream import Stream
 from hal_core.runtime.tensors.tensor import Tensor
 
 _MATMUL = Operator(MATMUL, "activation")
+_QUANTIZED = Operator(QUANTIZED_MATMUL, "activation", "y_dtype")
 
 
 def matmul(
@@ -16,16 +20,19 @@ def matmul(
     bias: Operand | None = None,
     *,
     activation: str | None = None,
+    quantization: Quantization | None = None,
     out: Operand | None = None,
     stream: Stream | None = None,
 ) -> Tensor:
     """Return `activation(a @ b + bias)`, with NumPy's rules for vectors and batches.
 
     Args:
-        a: (..., M, K) or (K,), of a floating-point type, with any strides.
-        b: (..., K, N) or (K,), of the same type. The batch axes broadcast.
+        a: (..., M, K) or (K,), of a floating-point or 8-bit type, with any strides.
+        b: (..., K, N) or (K,), of the same type; int8 and uint8 may be mixed. Batch axes broadcast.
         bias: One value for each of the N columns. It may be float32 beside half precision.
         activation: "relu", "relu6", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh" or "hardswish".
+        quantization: The scales and zero points of int8 or uint8 operands. Their bias is int32 or
+            float32, and without scales their result is the exact int32 sum.
         out: Where to write the result. It must not overlap an input.
         stream: Where the work is queued; by default the device's current stream.
 
@@ -41,4 +48,8 @@ def matmul(
         >>> hal.matmul(a, np.float32([1, 1]), activation="relu").numpy().tolist()
         [3.0, 0.0]
     """
+    a = as_tensor(a, "matmul: a", stream)
+    if is_quantized(a, quantization):
+        inputs, y_dtype = product_inputs("matmul", (a, b, bias, None), quantization, stream)
+        return _QUANTIZED.run(inputs, (activation, y_dtype), out, stream)
     return _MATMUL.run((a, b, bias), (activation,), out, stream)

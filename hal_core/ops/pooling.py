@@ -28,7 +28,7 @@ def max_pool(
     """Return the greatest value in each window. Padding never wins, and NaN always does.
 
     Args:
-        x: Images of a floating-point type, in 1 to 3 dimensions, with any strides.
+        x: Images of a floating-point type, int8 or uint8, in 1 to 3 dimensions, with any strides.
         window: Its size: a number, or one for each spatial axis.
         stride: Its step, likewise; by default its size.
         padding: As for `hal.conv`. Every window must hold some of x.
@@ -42,7 +42,7 @@ def max_pool(
         `out`, or a new tensor that lies in memory as x does.
 
     Raises:
-        ArgumentError: The geometry is invalid, or the type is not a floating-point one.
+        ArgumentError: The geometry is invalid, or the type is another one.
         UnsupportedError: No entry of the device can do it.
 
     Example:

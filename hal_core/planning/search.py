@@ -112,7 +112,8 @@ class Search:
         if self._depth > _DEEPEST:
             raise UnsupportedError(f"its steps are nested more than {_DEEPEST} deep")
         key = form.problem or form.steps, form.given, form.staged
-        options = replace(self.options, entry=None, tune=False)
+        options = self.problem.step_options if self.problem else self.options
+        options = replace(options, entry=None, tune=False)
         if key not in self._parts:
             self._parts[key] = Search(self.device, form, options, self._on_host, self._depth + 1)
         search = self._parts[key]

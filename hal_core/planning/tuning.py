@@ -146,7 +146,9 @@ class _Trial:
             tolerance, dtype = self._problem.tolerance(name), result.dtype
             if candidate.entry.reduced_precision:
                 tolerance = max(tolerance, reference.REDUCED_PRECISION_TOLERANCE)
-            if tolerance:
+            if tolerance and dtype.kind in "iu":
+                tolerance /= float(np.abs(expected.astype(np.float64)).max()) or 1.0
+            elif tolerance:
                 # Results as small as a long softmax's have few bits in half precision.
                 subnormal = float(np.ones(1, f"u{dtype.itemsize}").view(dtype)[0])
                 tolerance += subnormal / (float(np.abs(expected).max()) or 1.0)
@@ -214,6 +216,9 @@ class _Trial:
             view and spec and view.buffer.at(-spec.extent[0])
             for view, spec in zip(self._operands, self._problem.operands, strict=True)
         ]
+        for number, role in enumerate(self._problem.roles.values()):
+            if role is contract.Role.NUMBER and buffers[number]:
+                buffers[number] = contract.Buffer(handle=self._samples[number][()])
         packed_bytes = contract.pad_up(entry.packing.nbytes, 256) if entry.packing else 0
         scratch = self._allocate(packed_bytes + entry.workspace_bytes or 1)
         start = scratch.buffer

@@ -10,7 +10,7 @@ from enum import StrEnum
 from typing import Any
 
 from hal_core.contract._arguments import as_shape
-from hal_core.contract._arrays import Array, np, wide
+from hal_core.contract._arrays import Array, DType, np, wide
 from hal_core.contract.calls import Call, Operation
 from hal_core.contract.forms import WIDEN, Form, Rewrite, Steps
 from hal_core.contract.operations import _epilogue as epilogue
@@ -95,8 +95,7 @@ class ConvProblem(Problem):
     @property
     def easier_forms(self) -> Sequence[Sequence[Rewrite]]:
         # Widening precedes the epilogue, so that sums are rounded only once.
-        unflip, pad = [Rewrite(0.5, _unflip)], [Rewrite(2, _pad)]
-        return LIFT, unflip, WIDEN, epilogue.epilogue_apart(1), pad, IMAGE_LAYOUTS
+        return LIFT, UNFLIP, WIDEN, epilogue.epilogue_apart(1), [Rewrite(2, _pad)], IMAGE_LAYOUTS
 
     @property
     def batched(self) -> tuple[str, ...]:
@@ -162,6 +161,15 @@ class Shapes:
                 f"{self.y_shape}."
             )
 
+    def forward(self, dtype: DType, activation: Any, x: TensorSpec, *others: Any) -> Form:
+        """Declare a result of this type, and return the form for x, w, bias and residual."""
+        call = self._call
+        self.check_like_y("residual", others[-1])
+        activation = epilogue.as_activation(call, activation)
+        y = call.output(self.y_shape, dtype, self.axes.order_like(x))
+        fields = {"activation": activation, "constant_weights": call.packs_once}
+        return self.form(Direction.FORWARD, x, *others, y, **fields)
+
     def form(self, direction: Direction, *operands: TensorSpec | None, **fields: Any) -> Form:
         """Return the form for operands that are in the order of the problem's buffers."""
         if not self.y_shape[0] or not self._call.outputs[0].size:
@@ -187,11 +195,7 @@ def _forward(
     shapes = Shapes(call, x.shape, w.shape, **geometry)
     dtype = call.common_float(x=x, w=w, residual=residual)
     epilogue.check_bias(call, bias, w.shape[0], dtype)
-    shapes.check_like_y("residual", residual)
-    activation = epilogue.as_activation(call, activation)
-    y = call.output(shapes.y_shape, dtype, shapes.axes.order_like(x))
-    fields = {"activation": activation, "constant_weights": call.packs_once}
-    return shapes.form(Direction.FORWARD, x, w, bias, residual, y, **fields)
+    return shapes.forward(dtype, activation, x, w, bias, residual)
 
 
 def _backward_data(
@@ -248,6 +252,9 @@ def _unflip(problem: ConvProblem) -> Form | None:
         steps.solve([*places[:number], flipped, *places[number + 1 :]], inner.operands)
 
     return Form(inner, steps=steps, name="flip")
+
+
+UNFLIP = [Rewrite(0.5, _unflip)]
 
 
 def _pad(problem: ConvProblem) -> Form | None:

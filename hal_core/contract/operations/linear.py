@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hal_core.contract._arrays import Array, wide
+from hal_core.contract._arrays import Array, DType, wide
 from hal_core.contract.calls import Call, Operation
 from hal_core.contract.forms import CONTIGUOUS, WIDEN, Form, Place, Rewrite, Steps
 from hal_core.contract.operations import _epilogue as epilogue
@@ -76,11 +76,22 @@ def _describe(
     activation: Any = None,
 ) -> Form:
     dtype = call.common_float(x=x, w=w, residual=residual)
+    check_shapes(call, x, w)
+    epilogue.check_bias(call, bias, w.shape[0], dtype)
+    return linear_form(call, dtype, activation, x, w, bias, residual)
+
+
+def check_shapes(call: Call, x: TensorSpec, w: TensorSpec) -> None:
+    """Raise unless the two can be multiplied."""
     if w.ndim != 2 or x.shape[-1:] != w.shape[1:]:
         raise call.error(
             f"x has shape {x.shape} and w {w.shape}, but w must be (out, in), and x (..., in)."
         )
-    epilogue.check_bias(call, bias, w.shape[0], dtype)
+
+
+def linear_form(call: Call, dtype: DType, activation: Any, *operands: Any) -> Form:
+    """Declare a result of this type, and return the form for x, w, bias and residual."""
+    x, w, bias, residual = operands
     y = call.output((*x.shape[:-1], w.shape[0]), dtype)
     if residual and residual.shape != y.shape:
         raise call.error(f"residual has shape {residual.shape}, but the result has {y.shape}.")

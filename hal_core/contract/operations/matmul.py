@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hal_core.contract._arrays import Array, wide
+from hal_core.contract._arrays import Array, DType, wide
 from hal_core.contract.calls import Call, Operation
 from hal_core.contract.forms import CONTIGUOUS, WIDEN, Form, Rewrite
 from hal_core.contract.operations import _epilogue as epilogue
@@ -56,15 +56,26 @@ def _describe(
     call: Call, a: TensorSpec, b: TensorSpec, bias: TensorSpec | None = None, activation: Any = None
 ) -> Form:
     dtype = call.common_float(a=a, b=b)
-    activation = epilogue.as_activation(call, activation)
+    epilogue.check_bias(call, bias, checked_columns(call, a, b), dtype)
+    return matmul_form(call, dtype, activation, a, b, bias)
+
+
+def checked_columns(call: Call, a: TensorSpec, b: TensorSpec) -> int:
+    """Return the number of the product's columns, or raise if there is no product."""
     if not a.shape or not b.shape or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise call.error(
             f"a has shape {a.shape} and b {b.shape}, but a's columns must be as many as b's rows."
         )
+    return b.shape[-1] if b.ndim > 1 else 1
+
+
+def matmul_form(call: Call, dtype: DType, activation: Any, *operands: Any) -> Form:
+    """Declare a result of this type, and return the form for a, b and bias."""
+    a, b, bias = operands
+    activation = epilogue.as_activation(call, activation)
     batch = call.broadcast(a.shape[:-2], b.shape[:-2], "the batch axes")
     rows, columns = a.shape[-2:-1], b.shape[1:][-1:]  # Each is empty for a vector.
     m, k, n = math.prod(rows), a.shape[-1], math.prod(columns)
-    epilogue.check_bias(call, bias, n, dtype)
     y = call.output((*batch, *rows, *columns), dtype).reshaped((*batch, m, n))
     if not k or not y.size:
         return epilogue.empty_sum(activation, (a, b, bias, y))

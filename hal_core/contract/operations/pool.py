@@ -8,11 +8,12 @@ from enum import StrEnum
 from functools import partial
 from typing import Any
 
-from hal_core.contract._arrays import Array, np, wide
+from hal_core.contract._arrays import FLOAT_TYPES, Array, as_dtype, is_float, np, wide
 from hal_core.contract.calls import Call, Operation
-from hal_core.contract.forms import WIDEN, Form, Rewrite
+from hal_core.contract.forms import WIDEN, Form, Rewrite, restaged
 from hal_core.contract.launch import ceil_div
 from hal_core.contract.operations import _windows as windows
+from hal_core.contract.operations.quantize import BYTE_TYPES
 from hal_core.contract.problem import Problem, Role
 from hal_core.contract.specs import TensorSpec
 
@@ -27,6 +28,8 @@ class PoolKind(StrEnum):
 @dataclass(frozen=True, kw_only=True)
 class PoolProblem(Problem):
     """Pooling in 1 to 3 dimensions; axes as in ConvProblem. Every window holds some of x.
+
+    Since contract version 2, the maximum also takes int8 and uint8.
 
     Buffers: (x, y).
     """
@@ -62,11 +65,21 @@ class PoolProblem(Problem):
 
     @property
     def easier_forms(self) -> Sequence[Sequence[Rewrite]]:
-        return windows.LIFT, WIDEN, windows.IMAGE_LAYOUTS
+        widen = WIDEN if is_float(self.x.dtype) else [Rewrite(8, _in_float32)]
+        return windows.LIFT, widen, windows.IMAGE_LAYOUTS
+
+    @property
+    def contract_version(self) -> int:
+        return 1 if is_float(self.x.dtype) else 2
 
     @property
     def label(self) -> str:
         return f"pool {self.kind}"
+
+
+def _in_float32(problem: PoolProblem) -> Form | None:
+    staged = [spec.densified(dtype=as_dtype("float32")) for spec in (problem.x, problem.y)]
+    return restaged(problem, "float32", staged)
 
 
 def _describe(
@@ -83,7 +96,8 @@ def _describe(
     count_padding: Any = False,
 ) -> Form:
     axes = windows.Axes(call, layout, "x", x.shape)
-    dtype, shape = call.common_float(x=x), axes.inner_shape(x.shape)
+    is_quantized = kind is PoolKind.MAX and x.dtype.name in BYTE_TYPES
+    dtype, shape = x.dtype if is_quantized else call.common_float(x=x), axes.inner_shape(x.shape)
     window = windows.per_axis(call, window, "window", axes.rank)
     stride = window if stride is None else stride
     ceil_mode = call.flag(ceil_mode, "ceil_mode")
@@ -127,8 +141,11 @@ MAX_POOL = Operation(
     describe=partial(_describe, PoolKind.MAX),
     inputs=("x",),
     samples=lambda draw: [{"x": draw(2, 8, 9, 7), "window": 3, "stride": 2, "padding": 1}],
+    types=FLOAT_TYPES + BYTE_TYPES,
 )
-AVG_POOL = replace(MAX_POOL, name="avg_pool", describe=partial(_describe, PoolKind.AVERAGE))
+AVG_POOL = replace(
+    MAX_POOL, name="avg_pool", describe=partial(_describe, PoolKind.AVERAGE), types=FLOAT_TYPES
+)
 
 
 def pool(

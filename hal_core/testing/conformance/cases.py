@@ -88,6 +88,13 @@ class Case:
             first = _first(wrong, result, expected)
             require(not wrong.any(), f"in {name}, {wrong.sum()} elements differ; {first}")
             return
+        if result.dtype.kind in "iu":
+            # Only values near a tie may round the other way, and those are few.
+            off = np.abs(result.astype(np.int64) - expected)
+            wrong = off > (tolerance if np.count_nonzero(off) <= 2 + off.size // 50 else 0)
+            first = _first(wrong, result, expected)
+            require(not wrong.any(), f"in {name}, {wrong.sum()} elements are wrong; {first}")
+            return
         tolerance = max(tolerance, reference.TOLERANCE[result.dtype.name])  # If it was widened.
         if self.tolerance is not None:
             tolerance = self.tolerance

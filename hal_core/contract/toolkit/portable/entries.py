@@ -96,7 +96,7 @@ class PortableKernels:
             return []
         name, jobs_of = _KINDS[type(problem)]
         jobs = jobs_of(problem)
-        if not all(_types(job) <= self.dialect.spelling.types.keys() for job in jobs):
+        if not jobs or not all(_types(job) <= self.dialect.spelling.types.keys() for job in jobs):
             return []
         whole = Entry(name=name, rank=self._rank, build=functools.partial(self._build, jobs, 1))
         parts = self._parts(jobs[0])

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from hal_core.contract._arrays import is_float
 from hal_core.contract.operations._epilogue import Activation
 from hal_core.contract.operations.conv import ConvProblem, Direction
 from hal_core.contract.operations.matmul import MatmulProblem
@@ -111,8 +112,10 @@ def _product(
 
 
 def pool_jobs(problem: PoolProblem) -> list[Job]:
-    """One kernel for both kinds."""
+    """One kernel for both kinds. It leaves integers to the core, which widens them."""
     x, y = problem.x, problem.y
+    if not is_float(x.dtype):
+        return []
     before, after = zip(*problem.padding, strict=True)
     job = Job(
         kernel="pool",

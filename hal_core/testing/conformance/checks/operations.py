@@ -57,12 +57,15 @@ def case_of(
     layout: LayoutDraw = lambda ndim: DENSE,
     outs: Sequence[TensorSpec] = (),
 ) -> Case:
-    """Make a case of a call's arguments, in which arrays stand for tensors."""
+    """Make a case of a call's arguments, with arrays for tensors and NumPy scalars for numbers."""
     operation = find_operation(operation) if isinstance(operation, str) else operation
     arrays, settings = operation.bind((), arguments)
+    given: list[Any] = [
+        Number.of(x, x.dtype.name) if isinstance(x, np.generic) else x for x in arrays
+    ]
     inputs = [
         x if x is None or isinstance(x, Number) else Operand.of(x, x.dtype, layout(x.ndim))
-        for x in arrays
+        for x in given
     ]
     call = Call(operation.name, outs)
     problem = operation.state(call, [x.spec() if x else None for x in inputs], settings).problem

@@ -21,6 +21,8 @@ def entries(machine: Machine, problem: PoolProblem) -> list[Entry]:
     x = Strided.of(problem.x, BUFFERS[0]).padded_to(5, at=2)
     y = Strided.of(problem.y, BUFFERS[1]).padded_to(5, at=2)
     lanes = lanes_of(machine.form, x.dtype)
+    while "int" in x.dtype and 2 * lanes <= min(x.shape[1], machine.form.vector_bytes):
+        lanes *= 2
     dense = x.is_dense_along(1) and y.is_dense_along(1)
     # Changing the layout pays only where windows overlap, so that inputs are read repeatedly.
     overlaps = y.size * math.prod(problem.window) > x.size

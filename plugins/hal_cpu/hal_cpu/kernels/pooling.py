@@ -10,6 +10,8 @@ from hal_cpu.jit.values import Pointer, Value, element
 from hal_cpu.kernels.numbers import read, working_element, write
 from hal_cpu.kernels.windows import SLIDES, Slide, Strides, each_row_part, steps_within
 
+_LEAST = {"int8": -128, "uint8": 0}
+
 
 class Pooling(NamedTuple):
     """A tile is some output pixels of one block of channels."""
@@ -70,7 +72,11 @@ def pooling(module: Module, dtype: str, average: bool, lanes: int, vectors: int)
                     source = corner + channel * plan.x.channel
                     results = _reduce(code, source, window, gap, average, lanes, vectors)
                     for index, result in enumerate(results):
-                        write(code, target + (channel + index * lanes) * plan.y.channel, result)
+                        place = target + (channel + index * lanes) * plan.y.channel
+                        if result.is_float:
+                            write(code, place, result)
+                        else:
+                            place.store(result)
 
 
 def _reduce(
@@ -82,10 +88,13 @@ def _reduce(
     lanes: int,
     vectors: int,
 ) -> list[Value]:
-    scalar = working_element(corner.element.name).storage
-    identity = code.constant(0 if average else -math.inf, scalar, lanes)
+    dtype = corner.element.name
+    scalar = corner.element.storage if dtype in _LEAST else working_element(dtype).storage
+    identity = code.constant(0 if average else _LEAST.get(dtype, -math.inf), scalar, lanes)
 
     def combine(total: Value, value: Value) -> Value:
+        if dtype in _LEAST:
+            return value.apply("smax" if dtype == "int8" else "umax", total)
         return total + value if average else value.is_nan().select(value, total.at_least(value))
 
     totals = [code.variable(identity) for _ in range(vectors)]

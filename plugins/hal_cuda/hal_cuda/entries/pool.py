@@ -29,7 +29,9 @@ _THREADS_TO_FILL = 1024  # for each multiprocessor
 
 def entries(context: CudaContext, problem: PoolProblem) -> Iterator[Entry]:
     """Offer the one kernel, which takes any strides."""
-    yield Entry(name="pool", rank=50, build=partial(pool_kernel(context, problem).build, context))
+    if problem.x.dtype.itemsize > 1:
+        kernel = pool_kernel(context, problem)
+        yield Entry(name="pool", rank=50, build=partial(kernel.build, context))
 
 
 def pool_kernel(context: CudaContext, problem: PoolProblem) -> Kernel:
