@@ -23,6 +23,7 @@ PUBLIC = """
     minimum negative not_equal pad positive prod reciprocal remainder resize rms_norm rsqrt scatter
     sign signbit sin sinh sqrt square stack subtract take take_along_axis tan tanh trunc var where
     ExplainedStep Explanation JitFunction jit label
+    Quantization dequantize quantize
 """
 CONTRACT = """
     Activation ArgumentError BackendError BackendUnavailableError BoundedCache Buffer
@@ -38,6 +39,7 @@ CONTRACT = """
     AttentionProblem ConcatProblem Expression GatherProblem GroupNormProblem LinearProblem
     MapProblem Node NormProblem NumberSpec PadProblem ReduceProblem Reduction ResizeProblem
     ScanProblem ScatterProblem Value VarianceProblem
+    QuantizedConvProblem QuantizedLinearProblem QuantizedMatmulProblem
 """
 
 
