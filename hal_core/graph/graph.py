@@ -13,6 +13,7 @@ from hal_core.graph.constants import Constants
 from hal_core.graph.formulas import formula_of
 from hal_core.graph.nodes import Node, Operand, Use
 from hal_core.graph.strides import plain
+from hal_core.runtime.engine.device_state import DeviceState
 from hal_core.runtime.tensors.layout import Layout, dense_layout, layout_of
 
 
@@ -54,10 +55,13 @@ class Graph:
         self.held.append(constant)
         return constant
 
+    def scalar(self, device: DeviceState, value: Any, dtype: DType) -> Node:
+        """Return a constant of one element."""
+        return self.keep(self.constants.array(device, np.asarray(value, dtype), dtype))
+
     def zero(self, like: Layout) -> Node:
         """Return the constant 0 of a layout's device and type."""
-        dtype = like.spec.dtype
-        return self.keep(self.constants.array(like.device, np.zeros((), dtype), dtype))
+        return self.scalar(like.device, 0, like.spec.dtype)
 
     def map(self, function: Any, operands: Sequence[Operand], layout: Layout, before: Node) -> Use:
         """Add a map, as `new_map` makes it."""

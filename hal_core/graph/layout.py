@@ -17,7 +17,7 @@ _UPDATES = ("join", "scatter")
 _ANY_ORDER = frozenset(["map", "join", "attention", "take", "take_along_axis", "pad"])
 """The kinds that write any order of axes as quickly as another."""
 _LIKE_INPUT = _ANY_ORDER - {"attention", "take", "take_along_axis"} | {
-    *("softmax", "log_softmax", "group_norm", "resize", "scatter", "quantize", "dequantize")
+    *("softmax", "log_softmax", "group_norm", "resize", "scatter")
 }
 """The kinds whose result should lie as their input does."""
 

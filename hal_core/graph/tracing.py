@@ -29,8 +29,11 @@ from hal_core.runtime.tensors.layout import Layout, dense_like, layout_of
 from hal_core.runtime.tensors.tensor import Tensor, view_of
 from hal_core.runtime.tensors.view import View
 
-IMAGES = frozenset(["conv", "conv_backward_data", "conv_backward_weights", "max_pool", "avg_pool"])
+IMAGES = frozenset(["conv", "conv_backward_data", "conv_backward_weights", "quantized_conv"])
+IMAGES |= {"max_pool", "avg_pool"}
 """The operations that are fastest with their channels last in memory."""
+
+_QUANTISERS = ("quantize", "dequantize")
 
 
 class Storage(AccessRecord):
@@ -190,6 +193,8 @@ class Tracer:
 
     def _map(self, name: str, stated: _Stated, operands: list[Any], layout: Layout) -> Node:
         shape, dtype, formula = layout.spec.shape, layout.spec.dtype, stated.formula
+        if name in _QUANTISERS:
+            operands[1:] = [_spread(x, stated.parameters["axis"], shape) for x in operands[1:]]
         inputs: list[Any] = [
             x.node.number or (x if x.shape == shape else x.broadcast(shape))
             if type(x) is Use
@@ -244,6 +249,16 @@ class Tracer:
         storage.node, storage.is_blank = node, False
 
 
+def _spread(operand: Use | Number, axis: Any, shape: Sizes) -> Use | Number:
+    """Return a scale or a zero point, which may run along an axis, in its data's shape."""
+    if isinstance(operand, Number):
+        return operand
+    strides = [0] * len(shape)
+    if operand.size > 1:
+        strides[axis] = operand.strides[0]
+    return Use(operand.node, shape, tuple(strides), operand.offset)
+
+
 def _state(operator: Operator, layouts: list[Any], values: tuple[Any, ...]) -> _Stated:
     operation, count = operator.operation, len(operator.operation.inputs)
     name, parameters = operation.name, dict(zip(operator.parameters, values, strict=True))
@@ -258,9 +273,8 @@ def _state(operator: Operator, layouts: list[Any], values: tuple[Any, ...]) -> _
             scalar = None if problem.scalar is None else Number.of(problem.scalar, dtype)
         types = tuple(x.dtype for x in (problem.a, problem.b, scalar) if x is not None)
         return _Stated(outputs, {}, function, formula_of(function, types, dtype), scalar)
-    if isinstance(problem, MapProblem) and (
-        name in FUNCTIONS or operation.describe is describe_map
-    ):
+    is_named = name in FUNCTIONS or name in _QUANTISERS
+    if isinstance(problem, MapProblem) and (is_named or operation.describe is describe_map):
         formula = single(problem.expression, count)
-        return _Stated(outputs, {}, name if name in FUNCTIONS else None, formula)
+        return _Stated(outputs, parameters, name if is_named else None, formula)
     return _Stated(outputs, parameters)

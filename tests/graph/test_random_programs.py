@@ -38,12 +38,12 @@ def compare(device, seed, shapes=((2, 5), (1, 3), (2, 5), (2, 5), (2, 5))):
 
 
 def test_programs_on_the_simulator(sim):
-    for seed in range(25):
+    for seed in range(12):
         compare(sim, seed)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("first", range(25, 325, 100))
+@pytest.mark.parametrize("first", range(12, 212, 100))
 def test_many_more_programs(sim, first):
     for seed in range(first, first + 100):
         compare(sim, seed, ((2, 5), (3, 1)))

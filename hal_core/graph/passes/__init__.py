@@ -13,6 +13,7 @@ from hal_core.graph.passes.activations import find_activations
 from hal_core.graph.passes.attention import find_attention
 from hal_core.graph.passes.copies import skip_copies
 from hal_core.graph.passes.epilogues import fuse_epilogues
+from hal_core.graph.passes.integers import find_integer_work
 from hal_core.graph.passes.maps import fuse_maps
 from hal_core.graph.passes.norms import find_norms
 from hal_core.graph.passes.scales import fold_scales
@@ -25,6 +26,7 @@ Pass: TypeAlias = Callable[[Graph], bool]
 _WITHOUT_MAPS: Sequence[Pass] = (
     skip_copies,
     respell,
+    find_integer_work,
     find_norms,
     find_attention,
     find_activations,

@@ -21,6 +21,7 @@ _ARITHMETIC = frozenset(["add", "subtract", "multiply", "divide", "negative", "s
 _CURVES = frozenset(
     ["erf", "tanh", "sigmoid", "exp", "clip", "relu6", "maximum", "minimum", "relu"]
 )
+_BOUNDS = {"maximum", "minimum"}, {"relu", "minimum"}
 _LONGEST = 12
 
 
@@ -53,7 +54,7 @@ def _recognise(node: Node, root: Use, chains: dict[Node, list[Use]]) -> bool:
                 stack.append(use.node)
     curves = [member.function for member in members if member.function in _CURVES]
     if len(members) > _LONGEST or not (
-        len(curves) == 1 or sorted(curves) == ["maximum", "minimum"]
+        len(curves) == 1 or (set(curves) in _BOUNDS and len(curves) == 2)
     ):
         return False
     order = sorted(members, key=lambda member: member.index)
@@ -71,7 +72,8 @@ def _recognise(node: Node, root: Use, chains: dict[Node, list[Use]]) -> bool:
     name = _name_of(Formula(tuple(steps)), tuple(numbers), node.dtype)
     if name is not None:
         node.become(new_map(name, [root], node.layout))
-        node.origins, chains[node] = ((name, node.origins[-1][1]),), []
+        node.origins = ((name, node.origins[-1][1]),)
+        chains[node] = [root] * (name == "relu")  # An upper bound may follow.
     return name is not None
 
 

@@ -86,3 +86,8 @@ def changed(node: Node, layout: Layout, inputs: dict[int, Any], **parameters: An
 def channel_axis(node: Node) -> int:
     """Return the axis of a product's result that its bias runs along."""
     return 1 if node.parameters.get("layout") == "channels_first" else len(node.whole.shape) - 1
+
+
+def product_inputs(node: Node) -> list[Any]:
+    """Return a product's x, w, bias and residual."""
+    return [*node.inputs, None][:4]

@@ -8,20 +8,28 @@ from typing import Any
 
 from hal_core.graph.graph import Graph, concatenation, layout_for, new_map
 from hal_core.graph.nodes import Node, Use
+from hal_core.graph.passes.integers import PLACES
 from hal_core.graph.passes.matching import changed
 from hal_core.graph.strides import plain
 
 _TAKE_STRIDES = ("attention", "map", "join", "exit")
+_BY_OUTPUT = {"linear": (1, 2), "quantized_linear": (1, 2, PLACES["w_scale"], PLACES["w_zero"])}
+"""The inputs that have a row or a value for each output."""
 
 
 def merge_siblings(graph: Graph) -> bool:
     """Only where every user reads a slice of the columns as quickly as a whole result."""
     families: dict[Any, list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        if node.kind == "linear" and all(user.kind in _TAKE_STRIDES for user in node.users):
-            x, w, bias, residual = node.inputs
-            if residual is None and all(c is None or c.node.is_constant for c in (w, bias)):
-                families[x, node.parameters["activation"], node.options].append(node)
+        places = _BY_OUTPUT.get(node.kind)
+        if not places or node.inputs[3] or any(x.kind not in _TAKE_STRIDES for x in node.users):
+            continue
+        own = [node.inputs[place] for place in places]
+        if all(type(x) is not Use or x.node.is_constant for x in own):
+            common = [x for place, x in enumerate(node.inputs) if place not in places]
+            # Biases may be joined only if they count in the same unit.
+            types = own[0].dtype, node.dtype, own[1] is not None and own[1].dtype.kind == "i"
+            families[*common, *types, node.parameters["activation"], node.options].append(node)
     merged = [family for family in families.values() if len(family) > 1]
     for family in merged:
         _merge(graph, family)
@@ -30,13 +38,10 @@ def merge_siblings(graph: Graph) -> bool:
 
 def _merge(graph: Graph, family: Sequence[Node]) -> None:
     first = family[0]
-    w, bias = _joined(graph, [node.inputs[1] for node in family]), None
-    if some := next((node.inputs[2] for node in family if node.inputs[2]), None):
-        zero = graph.zero(some.node.layout)
-        biases = [node.inputs[2] or Use(zero, node.whole.shape[-1:], (0,)) for node in family]
-        bias = _joined(graph, biases)
-    layout = layout_for(first.whole._replace(shape=(*first.whole.shape[:-1], w.shape[0])))
-    wide = changed(first, layout, {1: w, 2: bias})
+    inputs = {place: _joined(graph, family, place) for place in _BY_OUTPUT[first.kind]}
+    width = sum(node.whole.shape[-1] for node in family)
+    layout = layout_for(first.whole._replace(shape=(*first.whole.shape[:-1], width)))
+    wide = changed(first, layout, inputs)
     wide.origins = tuple(origin for node in family for origin in node.origins)
     whole, start = graph.add(wide, first).whole, 0
     for node in family:
@@ -46,8 +51,18 @@ def _merge(graph: Graph, family: Sequence[Node]) -> None:
         node.origins, start = (), start + shape[-1]
 
 
-def _joined(graph: Graph, parts: Sequence[Use]) -> Use:
+def _joined(graph: Graph, family: Sequence[Node], place: int) -> Any:
+    operands = [node.inputs[place] for node in family]
+    if Use not in map(type, operands) and len(set(operands)) == 1:
+        return operands[0]
+    dtype = max((x.dtype for x in operands if x), key=lambda dtype: dtype.itemsize)
+    parts = []
+    for node, x in zip(family, operands, strict=True):
+        if type(x) is not Use:
+            x = graph.scalar(node.layout.device, x.value if x else 0, dtype).whole
+        parts.append(
+            x if place == 1 else Use(x.node, node.whole.shape[-1:], (*x.strides, 0)[:1], x.offset)
+        )
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-    dtype = max((part.dtype for part in parts), key=lambda dtype: dtype.itemsize)
     layout = layout_for(parts[0]._replace(shape=shape), dtype)
     return graph.add(concatenation(parts, 0, layout)).whole

@@ -6,10 +6,12 @@ from typing import Any
 
 from hal_core.contract._arrays import is_float
 from hal_core.contract.operations.linear import LINEAR
+from hal_core.contract.operations.quantized_linear import QUANTIZED_LINEAR
 from hal_core.graph.graph import Graph, new_map
 from hal_core.graph.nodes import Node, Number, Use
 from hal_core.graph.strides import plain
 
+_LINEAR = {"matmul": LINEAR, "quantized_matmul": QUANTIZED_LINEAR}
 _POWERS: dict[float, Any] = {1: "copy", 2: "square", 3: lambda x: x * x * x, -1: "reciprocal"}
 
 
@@ -21,8 +23,10 @@ def respell(graph: Graph) -> bool:
         other = None
         if node.function in ("pow", "multiply") and is_float(node.dtype):
             other = _power(node)
-        elif node.kind == "matmul":
+        elif node.kind in _LINEAR:
             other = _linear(node)
+        elif node.kind == "join" and len(node.inputs) == 1:
+            other = new_map("copy", node.inputs, node.layout)
         elif node.kind == "join" and not node.in_place:
             key = node.parameters["axis"], node.dtype, *node.inputs
             other, joins[key] = _extension(node, joins.get(key[:-1])), node
@@ -42,13 +46,14 @@ def _power(node: Node) -> Node | None:
 
 
 def _linear(node: Node) -> Node | None:
-    x, w, bias = node.inputs
+    x, w, bias, *rest = node.inputs
     rank = len(w.shape)
     is_one_matrix = 2 <= rank <= len(x.shape) and x.shape[:-1] == node.whole.shape[:-1]
     if not (w.node.is_constant and is_one_matrix and w.size) or any(w.strides[:-2]):
         return None
-    inputs = x, w.permuted((rank - 1, rank - 2)), bias, None
-    return Node("linear", node.layout, inputs, LINEAR, node.parameters)
+    inputs = x, w.permuted((rank - 1, rank - 2)), bias, *(rest or [None])
+    operation = _LINEAR[node.kind]
+    return Node(operation.name, node.layout, inputs, operation, node.parameters)
 
 
 def _extension(node: Node, earlier: Node | None) -> Node | None:

@@ -1,0 +1,181 @@
+"""What `hal.jit` makes of common patterns, and what it must leave alone."""
+
+import math
+
+import numpy as np
+import pytest
+
+import hal_core as hal
+
+WIDTH, HEADS = 16, 2
+
+
+@pytest.fixture
+def draw(sim):
+    random = np.random.default_rng(0)
+    return lambda *shape, dtype="float32": sim.tensor(random.uniform(-1, 1, shape), dtype)
+
+
+def steps(function, *arguments, tolerance=1e-5):
+    """Check the compiled function against the plain one, and return its steps' operations."""
+    compiled, expected = hal.jit(function), function(*arguments).numpy()
+    for _ in range(3):
+        got = compiled(*arguments).numpy()
+        np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance, strict=True)
+    return [" ".join(step.operations) for step in compiled.explain(*arguments)]
+
+
+def norm(x):
+    distance = x - hal.mean(x, -1, keepdims=True)
+    return distance / hal.sqrt(hal.mean(distance**2.0, -1, keepdims=True) + 1e-5)
+
+
+def test_a_transformer_layer_in_pieces_is_seven_steps(draw):
+    w, b = ([draw(*shape) for _ in range(6)] for shape in [(WIDTH, WIDTH), (WIDTH,)])
+
+    def layer(x, mask):
+        q, k, v = (
+            (x @ w[n] + b[n]).reshape(2, 5, HEADS, -1).transpose(0, 2, 1, 3) for n in range(3)
+        )
+        mixed = hal.softmax(q @ k.mT / 3 + mask) @ v
+        x = norm(mixed.transpose(0, 2, 1, 3).reshape(x.shape) @ w[3] + b[3] + x) * b[0] + b[1]
+        hidden = x @ w[4] + b[4]
+        return norm(hidden * (hal.erf(hidden / 2**0.5) + 1) * 0.5 @ w[5] + b[5] + x)
+
+    assert steps(layer, draw(2, 5, WIDTH), draw(2, 1, 1, 5), tolerance=1e-4) == [
+        "matmul add matmul add matmul add",
+        "attention",
+        "matmul add add",
+        "layer_norm multiply add",
+        "matmul add gelu",
+        "matmul add add",
+        "layer_norm",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("gelu", lambda x: 0.5 * x * (1 + hal.erf(x * 0.7071067811865476))),
+        ("gelu_tanh", lambda x: x * (hal.tanh((x + x**3.0 * 0.044715) * 0.7978845608) + 1) / 2),
+        ("silu", lambda x: x / (hal.exp(-x) + 1)),
+        ("hardswish", lambda x: x * hal.clip(x / 6 + 0.5, 0, 1)),
+        ("relu6", lambda x: hal.minimum(hal.maximum(x, 0), 6)),
+        (None, lambda x: 0.5 * x * (1 + hal.erf(x * 0.71))),
+        (None, lambda x: x * hal.activate(x * 1.702, "sigmoid")),
+        (None, lambda x: hal.clip(x, 0, 1e20)),
+        (None, lambda x: hal.maximum(x, 1e-12)),
+    ],
+)
+def test_an_activation_is_known_in_any_spelling_and_no_near_miss_is(draw, name, function):
+    w = draw(4, 8)
+    found = steps(lambda x: function(hal.linear(x, w)), draw(3, 8))
+    assert (len(found), found[0].split()[-1]) == ((1, name) if name else (2, "linear"))
+
+
+def test_a_half_precision_rms_norm_by_way_of_float32_is_one_step(draw):
+    gain = draw(WIDTH, dtype="float16")
+
+    def function(x):
+        x = x.astype("float32")
+        return gain * (x * hal.rsqrt(hal.mean(x * x, -1, keepdims=True) + 1e-6)).astype("float16")
+
+    assert len(steps(function, draw(3, WIDTH, dtype="float16"), tolerance=2e-3)) == 1
+
+
+def test_repeated_key_heads_are_not_copied(draw):
+    def repeated(x):
+        return hal.broadcast_to(x[:, :, None], (1, 2, 3, 5, 4)).reshape(1, 6, 5, 4)
+
+    def function(q, k, v, keep):
+        scores = hal.where(keep, q @ repeated(k).mT, -math.inf)
+        return hal.softmax(scores) @ repeated(v)
+
+    keep = draw(5, 5).device.tensor(np.tri(5, dtype=bool))
+    arguments = draw(1, 6, 5, 4), draw(1, 2, 5, 4), draw(1, 2, 5, 4), keep
+    assert steps(function, *arguments) == ["attention"]
+
+
+def test_a_dense_block_writes_into_one_concatenation(draw):
+    weights = [draw(4, 4 * n, 3, 3) for n in (1, 1, 2, 3)]
+    mean, spread = draw(4, 1, 1), draw(4, 1, 1)
+
+    def function(x):
+        first = (hal.conv(x, weights[0], padding=1) - mean) * hal.exp(spread)
+        features = [hal.activate(first, "relu")]
+        for w in weights[1:]:
+            features.append(hal.conv(hal.concat(features, 1), w, padding=1))
+        return hal.mean(hal.abs(hal.concat(features, 1)), (2, 3))
+
+    expected = ["copy", "conv subtract multiply relu", "conv", "conv", "conv", "abs mean"]
+    assert steps(function, draw(2, 4, 5, 5), tolerance=1e-4) == expected
+
+
+def test_a_shift_that_cancels_is_not_folded_into_half_precision_weights(sim):
+    w = sim.tensor([[[1]]], "float16")
+
+    @hal.jit
+    def function(x):
+        return ((hal.conv(x, w).astype("float32") - 1000) / 0.3).astype("float16")
+
+    y = function(sim.tensor([[[999, 1000, 1001]]], "float16")).numpy()
+    np.testing.assert_allclose(y.ravel(), [-10 / 3, 0, 10 / 3], atol=2e-3)
+
+
+def test_a_conversion_that_is_meant_to_round_still_does(sim):
+    function = hal.jit(lambda x: (x.astype("float16").astype("float32") - x) * 4096)
+    assert function(sim.tensor([1 + 2**-12], "float32")).item() == -1
+
+
+def test_a_cache_is_updated_in_place(sim, draw):
+    @hal.jit
+    def append(cache, row):
+        cache[:, 3] = row * 2
+
+    cache, row = sim.zeros((2, 1000, 8)), draw(2, 8)
+    append(cache, row)
+    assert np.array_equal(cache.numpy().sum(1), row.numpy() * 2)
+    assert max(step.nbytes for step in append.explain(cache, row)) == 2 * row.nbytes
+
+
+def test_a_quantised_network_stays_in_eight_bits(sim):
+    random = np.random.default_rng(0)
+    w = sim.tensor(random.integers(-127, 128, (4, 4, 3, 3)), "int8")
+    scales, bias = np.float32([1, 2, 3, 4]) / 2048, sim.tensor([5, -90, 7, 0], "int32")
+
+    def real(q):
+        return hal.dequantize(q, 1 / 32, 3)
+
+    def conv(q):
+        weights = hal.dequantize(w, scales, axis=0)
+        return hal.conv(real(q), weights, hal.dequantize(bias, scales / 32, axis=0), padding=1)
+
+    def narrow(x):
+        return hal.quantize(x, 1 / 32, 3, dtype="uint8")
+
+    def function(q):
+        q = narrow(hal.max_pool(real(narrow(conv(q))), 2))
+        return narrow(hal.activate(conv(q) + real(q), "relu"))
+
+    q = sim.tensor(random.integers(0, 64, (1, 6, 6, 4)), "uint8").transpose(0, 3, 1, 2)
+    found = steps(function, q, tolerance=0)  # Scales of a few bits make every step exact.
+    assert found[:3] == ["conv quantize", "max_pool", "conv add relu quantize"]
+    assert hal.jit(function).explain(q)[2].nbytes < 400
+
+
+def test_dynamically_quantised_layers_take_their_scales_and_are_merged(sim, draw):
+    random = np.random.default_rng(0)
+    weights = [sim.tensor(random.integers(-127, 128, (8, 6)), "int8") for _ in range(2)]
+    scales, biases = [hal.abs(draw(6)) / 100 for _ in weights], [draw(6) for _ in weights]
+
+    def function(q, scale, zero):
+        a, b = (
+            hal.matmul(q, w, quantization=hal.Quantization(x_zero=zero)).astype("float32")
+            * (scale * of_w)
+            + bias
+            for w, of_w, bias in zip(weights, scales, biases, strict=True)
+        )
+        return a * b
+
+    q = sim.tensor(random.integers(0, 256, (3, 8)), "uint8")
+    assert len(steps(function, q, sim.tensor(0.02, "float32"), sim.tensor(120, "uint8"))) == 2
