@@ -81,7 +81,9 @@ def plan(
     prepared = _plans.get(key)
     if prepared is None:
         form, outputs = state_call(operation, inputs, call.parameters, outs, packs_once)
-        prepared = choice.prepare(operation.name, form, outputs, call.options, once=once)
+        prepared = choice.prepare(
+            operation.name, form, outputs, call.options, once=once, shown=False
+        )
         _plans.put(key, prepared)
     return prepared
 

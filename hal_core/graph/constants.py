@@ -30,6 +30,7 @@ from hal_core.runtime.tensors.view import View, new_view
 
 _Fact = TypeVar("_Fact")
 
+_COPIED_BYTES = 64 << 10
 _SMALL_BYTES = 256  # Arrays up to this size are known by their content, even if read-only.
 
 
@@ -62,7 +63,9 @@ class Constants:
         layout = dense_layout(device, array.shape, dtype, memory_order(array.shape, array.strides))
         if in_place and _is_usable_there(device, array, dtype):
             spec = layout.spec
-            layout = layout_of(device, spec.shape, spec.strides, dtype, alignment_of(content[0]))
+            layout = layout_of(
+                device, spec.shape, spec.strides, dtype, alignment_of(content[0] | 16)
+            )
         node = Node("array", layout)
         node.source = array
         node.number = Number.of(array.flat[0], dtype) if array.size == 1 else None
@@ -143,7 +146,9 @@ class Constants:
 
 def _is_usable_there(device: DeviceState, array: Array, dtype: DType) -> bool:
     is_dense = array.transpose(memory_order(array.shape, array.strides)).flags.c_contiguous
-    return device.is_host and is_dense and array.dtype == dtype and foreign.is_addressable(array)
+    is_fit = is_dense and array.dtype == dtype and foreign.is_addressable(array)
+    # Small ones are copied, since each alignment that they might have would need its own plan.
+    return device.is_host and is_fit and array.nbytes > _COPIED_BYTES
 
 
 def _compute(node: Node, known: dict[Node, View]) -> View:

@@ -99,6 +99,7 @@ class JitFunction(Generic[_Parameters, _Result]):
         function: As for `hal.jit`.
     """
 
+    @recovering
     def __init__(self, function: Callable[_Parameters, _Result]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function

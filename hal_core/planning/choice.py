@@ -24,15 +24,23 @@ _NOTHING = Plan(
 
 
 def prepare(
-    name: str, form: Form, outputs: list[Layout], options: Options, *, once: bool = False
+    name: str,
+    form: Form,
+    outputs: list[Layout],
+    options: Options,
+    *,
+    once: bool = False,
+    shown: bool = True,
 ) -> Prepared:
     """Choose and build the entry for the operation `name`.
 
-    Work that is done `once`, on constants, may fall back to the host without a word.
+    Work that is done `once`, on constants, may fall back to the host without a word. A plan that
+    is never `shown` is made faster, with less in its list of candidates.
     """
     if not form.given:
         return Prepared(_NOTHING, None, outputs)
     search = Search(outputs[0].device, form, options)
+    search.forecasts = shown
     chosen, reason = _choose(search)
     if chosen is None and (options.host_fallback or once) and options.entry is None:
         chosen = Search(search.device, form, options, on_host=True).best()

@@ -65,6 +65,8 @@ class Search:
         self.declined: dict[str, str] = {}
         """The first reason that each plugin has given for offering nothing."""
         self.met_workspace_limit = False
+        self.forecasts = True
+        """Work out a decomposition that is outranked, only for the list of candidates to show."""
         self._on_host = on_host
         self._depth = depth
         self._found: list[tuple[Chain, list[EntryCandidate]]] = []
@@ -182,7 +184,9 @@ class Search:
                 Form(None, given=inner.operands, steps=inner.decompose, name="decomposition")
             )
             # Its parts are compiled only if it is chosen or timed.
-            found.append(self._composed(forms, None, functools.partial(self._pick, build=False)))
+            pick = functools.partial(self._pick, build=False)
+            unseen = [Form(None, name="decomposition")]
+            found.append(self._composed(forms if self.forecasts else unseen, None, pick))
             found[-1].recompose = functools.partial(self._assemble, forms, None, self._pick)
         return sorted(found, key=lambda candidate: -candidate.entry.rank)
 

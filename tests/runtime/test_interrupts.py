@@ -95,6 +95,7 @@ class Calls:
             hal.add(self.x, 1, out=both[0]), hal.add(self.x, 2, out=both[1])
             self.replayed = hal.multiply(both, 2)
         self.number = 0
+        self.function = hal.jit(lambda x: self.conv(self.conv(x) + 1))
 
     def round_trip(self):
         return (self.dev.tensor(self.values).numpy() == self.values).all()
@@ -123,6 +124,13 @@ class Calls:
     def replay(self):
         self.graph.replay(stream=self.dev.default_stream)
         return (self.replayed.numpy() == [2 * self.values + 2, 2 * self.values + 4]).all()
+
+    def compiled(self):
+        return self.function(self.x).numpy().tolist() == [[[3, 4, 5, 6]] * 2]
+
+    def _trace(self):
+        function = hal.jit(lambda x: x + self.w[0])
+        return (function(self.x).numpy() == self.values + 0.5).all()
 
     def empty_cache(self):
         y = hal.add(self.dev.zeros(1000), 1)
@@ -159,6 +167,11 @@ def settled_use(dev):
 )
 def test_a_call_is_right_after_ctrl_c_on_any_line(dev, name, other_thread):
     sabotage(dev, name, KeyboardInterrupt, other_thread)
+
+
+@pytest.mark.long
+def test_a_trace_is_right_after_ctrl_c_on_any_line(other_thread):
+    sabotage(hal.device("cpu"), "_trace", KeyboardInterrupt, other_thread)
 
 
 @pytest.mark.parametrize("name", ["round_trip", "new_plan", "capture"])
