@@ -72,6 +72,9 @@ class Steps(Protocol):
     def clear(self, place: Place) -> None:
         """Add the zeroing of a dense place."""
 
+    def store(self, number: Place) -> Place:
+        """Add the writing of a number operand to a temporary without axes, and return that."""
+
     def solve(self, places: Sequence[Place | None], staged: Specs = ()) -> None:
         """Add a form's own problem, with a copy of each place that does not lie as `staged`."""
 

@@ -112,6 +112,16 @@ class Composition:
         nbytes = place.spec.nbytes
         self._add(Entry(name="core:fill", build=lambda: run), [place])
 
+    def store(self, number: Place) -> Place:
+        def run(stream: Any, buffers: Sequence[Any], workspace: object) -> None:
+            for offset, byte in enumerate(buffers[0].handle.tobytes()):
+                stream.fill(buffers[1].at(offset), byte, 1)
+
+        spec = TensorSpec(shape=(), strides=(), dtype=number.spec.dtype, alignment=1)
+        place = self.temporary(spec.densified())
+        self._add(Entry(name="core:fill", build=lambda: run), [number, place])
+        return place
+
     def solve(self, places: Sequence[Place | None], staged: Specs = ()) -> None:
         inner, copies_back = list(places), []
         for number, (place, spec) in enumerate(zip(places, staged, strict=False)):

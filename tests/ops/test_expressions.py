@@ -168,8 +168,11 @@ def test_a_backend_of_version_1_gets_what_its_entries_can_do(sim, monkeypatch):
     assert (y - x).numpy().tolist() == [[3, 2], [7, 6]]
     assert (-hal.square(x)).numpy().tolist() == [-1, -4]
     assert sim.full(2, 3).numpy().tolist() == [3, 3] and sim.arange(2).numpy().tolist() == [0, 1]
-    for call in (lambda: hal.exp(x), lambda: hal.activate(x, "gelu_tanh")):
-        with pytest.raises(hal.UnsupportedError, match="host_fallback"):
-            call()
+    assert hal.clip(5 - y * x, -9.5, 0.25).numpy().tolist() == [[0.25, -3], [-3, -9.5]]
+    assert hal.mean(y * x, 0).numpy().tolist() == [6, 12]
+    gelu = hal.activate(x, "gelu_tanh").numpy()
+    np.testing.assert_allclose(gelu, [0.841192, 1.954598], rtol=1e-3)
+    with pytest.raises(hal.UnsupportedError, match="host_fallback"):
+        hal.exp(x)
     with hal.options(host_fallback=True), pytest.warns(hal.HalWarning):
         assert (x / 4).numpy().tolist() == [0.25, 0.5]

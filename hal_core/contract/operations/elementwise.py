@@ -12,6 +12,7 @@ from hal_core.contract._arrays import Array, as_dtype, is_float, is_half, np, wi
 from hal_core.contract.calls import Call, Operation
 from hal_core.contract.forms import CONTIGUOUS, WIDEN, Form, Rewrite
 from hal_core.contract.operations._epilogue import Activation, activate, as_activation, version_with
+from hal_core.contract.operations._version_1 import gelu_tanh_by_sigmoid
 from hal_core.contract.operations.map import describe_function
 from hal_core.contract.problem import Problem, Role
 from hal_core.contract.specs import TensorSpec
@@ -82,7 +83,7 @@ class ElementwiseProblem(Problem):
     @property
     def easier_forms(self) -> Sequence[Sequence[Rewrite]]:
         if self.kind is not ElementwiseKind.COPY:
-            return WIDEN, CONTIGUOUS
+            return WIDEN, [*CONTIGUOUS, Rewrite(4, gelu_tanh_by_sigmoid)]
         # Any other would be made of the very copy that is missing.
         return [CONTIGUOUS] if self.a.dtype != self.y.dtype else []
 

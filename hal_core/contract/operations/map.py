@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,9 @@ from hal_core.contract._functions import FUNCTIONS, kind_of
 from hal_core.contract._promotion import category, promote
 from hal_core.contract.calls import Call, Operation
 from hal_core.contract.expression import Expression, Value, apply, expression_of, trace
-from hal_core.contract.forms import CONTIGUOUS, WIDEN, Form, Rewrite, Steps
+from hal_core.contract.forms import CONTIGUOUS, WIDEN, Rewrite
 from hal_core.contract.operations._variadic import VariadicProblem, input_names
-from hal_core.contract.problem import Role
+from hal_core.contract.operations._version_1 import map_by_elementwise
 from hal_core.contract.specs import NumberSpec, TensorSpec
 from hal_core.contract.toolkit.axes import merge_axes
 
@@ -44,7 +44,7 @@ class MapProblem(VariadicProblem):
 
     @property
     def easier_forms(self) -> Sequence[Sequence[Rewrite]]:
-        return WIDEN, [*CONTIGUOUS, Rewrite(4, _by_elementwise)]
+        return WIDEN, [*CONTIGUOUS, Rewrite(4, map_by_elementwise)]
 
 
 def tensors_of(inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
@@ -140,39 +140,3 @@ def function_operation(function: str) -> Operation:
         samples=lambda draw: [],
         in_place=True,
     )
-
-
-_VERSION_1: dict[str, Callable[..., Any]] = {
-    "add": lambda call, a, b: call("add", a, b),
-    "multiply": lambda call, a, b: call("multiply", a, b),
-    "subtract": lambda call, a, b: call("add", a, call("multiply", b, scalar=-1)),
-    "negative": lambda call, x: call("multiply", x, scalar=-1),
-    "square": lambda call, x: call("multiply", x, x),
-    "positive": lambda call, x: x,
-    "tanh": lambda call, x: call("activate", x, "tanh"),
-}
-
-
-def _by_elementwise(problem: MapProblem) -> Form | None:
-    """Return the form for a backend that has only the elementwise entries of contract version 1."""
-    nodes = problem.expression.nodes
-    known = all(n.function in (*_VERSION_1, "input", "cast") and "float" in n.dtype for n in nodes)
-    if not known or Role.NUMBER in problem.roles.values():
-        return None
-
-    def steps(steps: Steps, *places: Any) -> None:
-        values: list[Any] = []
-        for node in nodes:
-            operands = [values[number] for number in node.operands] or [places[int(node.value)]]
-            if node.function in _VERSION_1:
-                values.append(_VERSION_1[node.function](steps.call, *operands))
-            elif operands[0].spec.dtype.name == node.dtype and len(problem.results) == 1:
-                values.append(operands[0])
-            else:
-                values.append(steps.call("copy", operands[0], node.dtype))
-        for number, y in zip(
-            problem.expression.results, places[len(problem.inputs) :], strict=True
-        ):
-            steps.call("copy", values[number], out=y)
-
-    return Form(None, steps=steps, name="elementwise")

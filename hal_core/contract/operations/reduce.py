@@ -20,8 +20,9 @@ from hal_core.contract._arrays import (
 )
 from hal_core.contract.calls import Call, Operation
 from hal_core.contract.expression import Expression, expression_of, trace
-from hal_core.contract.forms import Form, Steps
+from hal_core.contract.forms import CONTIGUOUS, WIDEN, Form, Rewrite, Steps
 from hal_core.contract.operations._variadic import VariadicProblem, input_names
+from hal_core.contract.operations._version_1 import mean_by_pool
 from hal_core.contract.operations.map import common_shape, tensors_of, with_tensors
 from hal_core.contract.specs import TensorSpec
 from hal_core.contract.toolkit.axes import merge_axes
@@ -69,6 +70,10 @@ class ReduceProblem(VariadicProblem):
     @property
     def divisible(self) -> Sequence[Mapping[str, int]]:
         return self._first_axes(self.y0.ndim)
+
+    @property
+    def easier_forms(self) -> Sequence[Sequence[Rewrite]]:
+        return WIDEN, [*CONTIGUOUS, Rewrite(4, mean_by_pool)]
 
     @property
     def label(self) -> str:
