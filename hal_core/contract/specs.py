@@ -20,7 +20,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     step = 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
-        step *= max(shape[axis], 1)
+        step *= shape[axis] or 1
     return tuple(strides)
 
 
@@ -90,7 +90,7 @@ class TensorSpec:
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
         """Say whether the axes lie without gaps in `order`, outermost first."""
         wanted = dense_strides(self.shape, order)
-        return all(
+        return self.strides == wanted or all(
             size == 1 or stride == dense
             for size, stride, dense in zip(self.shape, self.strides, wanted, strict=True)
         )
@@ -113,19 +113,19 @@ class TensorSpec:
     def permuted(self, axes: Sequence[int]) -> TensorSpec:
         """Return the view with its axes in this order."""
         shape, strides = (tuple(of[axis] for axis in axes) for of in (self.shape, self.strides))
-        return replace(self, shape=shape, strides=strides)
+        return self._viewed(shape, strides)
 
     def broadcast(self, shape: tuple[int, ...]) -> TensorSpec:
         """Return the view stretched to a shape that it fits."""
         kept = (step * (size != 1) for size, step in zip(self.shape, self.strides, strict=True))
-        return replace(self, shape=shape, strides=(0,) * (len(shape) - self.ndim) + tuple(kept))
+        return self._viewed(shape, (0,) * (len(shape) - self.ndim) + tuple(kept))
 
     def reshaped(self, shape: tuple[int, ...]) -> TensorSpec:
         """Return the view of the same elements in `shape`, which its strides must allow."""
         strides = reshaped_strides(self, shape)
         if strides is None:
             raise ValueError(f"{self} has no view of shape {shape}. Stage it as `contiguous()`.")
-        return replace(self, shape=shape, strides=strides)
+        return self._viewed(shape, strides)
 
     def densified(
         self, order: Sequence[int] | None = None, dtype: np.dtype[Any] | None = None
@@ -152,10 +152,14 @@ class TensorSpec:
     def canonical(self) -> TensorSpec:
         """Return it with plain strides on axes of size 1, so that equal problems are equal."""
         if self.is_contiguous:
-            return replace(self, strides=dense_strides(self.shape))
+            return self._viewed(self.shape, dense_strides(self.shape))
         steps = list(zip(self.shape, self.strides, strict=True))
         span = max(size * abs(step) for size, step in steps if size != 1)
         return replace(self, strides=tuple(span if size == 1 else step for size, step in steps))
+
+    def _viewed(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> TensorSpec:
+        # `replace` takes four times as long, and planning a new shape does this hundreds of times.
+        return type(self)(shape=shape, strides=strides, dtype=self.dtype, alignment=self.alignment)
 
 
 @dataclass(frozen=True, kw_only=True)

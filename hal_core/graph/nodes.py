@@ -79,8 +79,8 @@ class Use(NamedTuple):
 
     def permuted(self, axes: Sequence[int]) -> Use:
         """Return it with these of its axes, in this order."""
-        shape, strides = (tuple([of[axis] for axis in axes]) for of in self[1:3])
-        return Use(self.node, shape, strides, self.offset)
+        node, shape, strides, offset = self
+        return Use(node, tuple([shape[n] for n in axes]), tuple([strides[n] for n in axes]), offset)
 
     def through(self, operand: Any) -> Any:
         """Return the same view of an operand that has the node's shape; None if there is none."""
@@ -174,7 +174,7 @@ class Node:
         self.kind, self.inputs, self.operation = other.kind, other.inputs, other.operation
         self.parameters, self.function = other.parameters, other.function
         self.formula, self.options = other.formula, other.options or self.options
-        self.origins = (*(origin for node in absorbed for origin in node.origins), *self.origins)
+        self.origins = (*[origin for node in absorbed for origin in node.origins], *self.origins)
         self.in_place = False
         self.lay_out(other.layout)
 

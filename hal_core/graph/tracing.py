@@ -148,7 +148,7 @@ class Tracer:
     ) -> Any:
         operation, name = operator.operation, operator.operation.name
         layouts = [None if x is None else x._view.layout for x in (*inputs, *outs)]
-        key = operator, repr(parameters), parameters, *layouts
+        key = operator, parameters and repr(parameters), parameters, *layouts
         try:
             stated = _stated.get(key)
         except TypeError:
@@ -158,12 +158,9 @@ class Tracer:
         if outs:
             operator.check_outs(inputs, outs)
         operands: list[Any] = [None if x is None else self._read(x._view) for x in inputs]
-        outputs = stated.outputs[:1] if name in INDEXING else stated.outputs
-        outputs = [
-            x if dense_size(x.spec.shape, x.spec.strides) else dense_like(x) for x in outputs
-        ]
+        outputs = stated.outputs
         layout = outputs[0]
-        if not any(x.nbytes for x in outputs):
+        if not (layout.nbytes or any(x.nbytes for x in outputs)):
             nodes = [self.graph.zero(x) for x in outputs]
         elif stated.formula is not None:
             nodes = [self._map(name, stated, operands, layout)]
@@ -179,6 +176,8 @@ class Tracer:
                     other.index = len(self.graph.nodes)
                     self.graph.nodes.append(other)
             nodes = [added, *added.others]
+        if not outs and len(nodes) == 1:
+            return self._new(layout, nodes[0])
         for out, node, layout in zip(outs, nodes, outputs, strict=False):
             self._write(view_of(out), node, layout)
         results = outs[: len(nodes)] or list(map(self._new, outputs, nodes))
@@ -262,7 +261,12 @@ def _spread(operand: Use | Number, axis: Any, shape: Sizes) -> Use | Number:
 def _state(operator: Operator, layouts: list[Any], values: tuple[Any, ...]) -> _Stated:
     operation, count = operator.operation, len(operator.operation.inputs)
     name, parameters = operation.name, dict(zip(operator.parameters, values, strict=True))
+    for operand, layout in zip(operation.inputs, layouts, strict=False):
+        if layout is None and operand in operation.required:
+            raise ArgumentError(f"{name}: {operand} is None, but must be a tensor or an array.")
     form, outputs = state_call(operation, layouts[:count], parameters, layouts[count:])
+    outputs = outputs[:1] if name in INDEXING else outputs
+    outputs = [x if dense_size(x.spec.shape, x.spec.strides) else dense_like(x) for x in outputs]
     problem: Problem | None = form.problem
     if name in IMAGES:
         is_last = Axes(Call(name), parameters["layout"], "x", layouts[0].spec.shape).channels_last

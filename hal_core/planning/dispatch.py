@@ -75,7 +75,8 @@ class Operator:
                 prepared.sequences and not _spelled_alike(prepared, parameters)
             ):
                 if (tracer := TRACE.get()) and stream is not PLAN_ONLY:
-                    inputs, parameters, out = self._imported(inputs, parameters, out, stream)
+                    if key is None or stream is not None:
+                        inputs, parameters, out = self._imported(inputs, parameters, out, stream)
                     return tracer.record(*self.unbound(inputs, parameters), _listed(out))
                 if not imported:
                     return self.run(*self._imported(inputs, parameters, out, stream), stream, True)

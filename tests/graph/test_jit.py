@@ -111,6 +111,8 @@ def test_what_cannot_be_traced_is_refused(sim):
     kernel = sim.kernel(lambda config, x: None, "nothing")
     with pytest.raises(hal.CaptureError, match="A kernel of your own"):
         hal.jit(lambda: kernel(state, items=1))()
+    with pytest.raises(hal.ArgumentError, match="w is None"):
+        hal.jit(lambda x: hal.linear(x, None))(sim.ones(1))
     with pytest.raises(hal.ArgumentError, match="must be on one device"):
         hal.jit(lambda x, y: x)(sim.ones(1), np.ones(1))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from hal_core.contract.specs import TensorSpec
 
@@ -29,6 +28,6 @@ def merge_axes(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
             sizes.append(size)
             steps.append(inner)
     return [
-        replace(spec, shape=tuple(sizes) or (1,), strides=tuple(s[place] for s in steps) or (1,))
+        spec._viewed(tuple(sizes) or (1,), tuple([s[place] for s in steps]) or (1,))
         for place, spec in enumerate(specs)
     ]
