@@ -10,12 +10,14 @@ from hal_core.contract import MAX_ALIGNMENT, dense_strides
 from hal_core.contract.specs import channels_last_order, memory_order
 from hal_core.graph.graph import Graph
 from hal_core.graph.nodes import Node, Use
-from hal_core.graph.strides import Sizes, Window, plain, restrided
+from hal_core.graph.strides import Sizes, Window, dense_size, plain, restrided
 from hal_core.graph.tracing import IMAGES
 
 _UPDATES = ("join", "scatter")
 _ANY_ORDER = frozenset(["map", "join", "attention", "take", "take_along_axis", "pad"])
 """The kinds that write any order of axes as quickly as another."""
+_WITH_GAPS = _ANY_ORDER | IMAGES | {"linear", "matmul", "quantized_linear", "scatter"}
+"""The kinds that can write a slice of a wider tensor."""
 _LIKE_INPUT = _ANY_ORDER - {"attention", "take", "take_along_axis"} | {
     *("softmax", "log_softmax", "group_norm", "resize", "scatter")
 }
@@ -120,7 +122,7 @@ def _has_windows(node: Node, strides: Sizes) -> bool:
 def _suits(node: Node, strides: Sizes, chosen: Sizes) -> bool:
     shape = node.whole.shape
     if memory_order(shape, strides) == memory_order(shape, chosen) and 1 in (*strides, node.size):
-        return True
+        return node.kind in _WITH_GAPS or bool(dense_size(shape, strides))
     # Its kernel would write one element at a time, which only a map's can do as well as a copy's.
     keeps_rows = node.kind == "map" or (1 in strides and strides.index(1) == chosen.index(1))
     return node.kind in _ANY_ORDER and len(node.users) == 1 and keeps_rows

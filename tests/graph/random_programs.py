@@ -118,6 +118,15 @@ def joined(p, x):
         return hal.concat(parts, axis) if p.choose([0, 1]) else None
 
 
+def rotated(p, x):
+    if x.ndim and x.shape[axis := p.choose(range(x.ndim))] % 2 == 0:
+        before, half = (slice(None),) * axis, x.shape[axis] // 2
+        low, high = x[*before, :half], x[*before, half:]
+        if p.choose([0, 1]):
+            return hal.concat([hal.tanh(low), hal.tanh(high)], p.choose(range(x.ndim)))
+        return hal.concat([-high, low], axis) * p.partner(x) + x
+
+
 def product(p, x):
     if x.ndim:
         if p.choose([0, 1]):
@@ -177,5 +186,5 @@ def written(p, x):
 MOVES = [
     *[unary, binary, binary, written] * 2,
     *(transposed, reshaped, sliced, stretched, reduced, joined, product, convolved),
-    *(normalised, attended, taken, fresh, transposed, reshaped),
+    *(normalised, attended, taken, rotated, fresh, transposed, reshaped),
 ]

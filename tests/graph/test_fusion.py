@@ -83,6 +83,26 @@ def test_a_half_precision_rms_norm_by_way_of_float32_is_one_step(draw):
     assert len(steps(function, draw(3, WIDTH, dtype="float16"), tolerance=2e-3)) == 1
 
 
+def test_a_layer_with_rotary_embeddings_and_a_gate_is_nine_steps(draw):
+    q, o, gate, up, down = (draw(WIDTH, WIDTH) for _ in range(5))
+    k, v, cos, sin = draw(8, WIDTH), draw(8, WIDTH), draw(5, 4), draw(5, 4)
+
+    def heads(x, w):
+        return hal.linear(x, w).reshape(2, 5, -1, 4).transpose(0, 2, 1, 3)
+
+    def rotated(x):
+        return x * cos + hal.concat([-x[..., 2:], x[..., :2]], -1) * sin
+
+    def layer(x):
+        h = hal.rms_norm(x)
+        mixed = hal.attention(rotated(heads(h, q)), rotated(heads(h, k)), heads(h, v), causal=True)
+        x = x + hal.linear(mixed.transpose(0, 2, 1, 3).reshape(x.shape), o)
+        h = hal.rms_norm(x)
+        return x + hal.linear(hal.activate(hal.linear(h, gate), "silu") * hal.linear(h, up), down)
+
+    assert len(steps(layer, draw(2, 5, WIDTH), tolerance=1e-4)) == 9
+
+
 def test_repeated_key_heads_are_not_copied(draw):
     def repeated(x):
         return hal.broadcast_to(x[:, :, None], (1, 2, 3, 5, 4)).reshape(1, 6, 5, 4)

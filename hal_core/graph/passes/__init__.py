@@ -15,7 +15,9 @@ from hal_core.graph.passes.copies import skip_copies
 from hal_core.graph.passes.epilogues import fuse_epilogues
 from hal_core.graph.passes.integers import find_integer_work
 from hal_core.graph.passes.maps import fuse_maps
+from hal_core.graph.passes.neighbours import merge_neighbours
 from hal_core.graph.passes.norms import find_norms
+from hal_core.graph.passes.rotations import read_halves_together
 from hal_core.graph.passes.scales import fold_scales
 from hal_core.graph.passes.siblings import merge_siblings
 from hal_core.graph.passes.spelling import respell
@@ -35,5 +37,6 @@ _WITHOUT_MAPS: Sequence[Pass] = (
     merge_siblings,
     skip_copies,
 )
-LEVELS: Sequence[Sequence[Pass]] = ((*_WITHOUT_MAPS, fuse_maps), _WITHOUT_MAPS, ())
+_MAPS = read_halves_together, fuse_maps, merge_neighbours, skip_copies
+LEVELS: Sequence[Sequence[Pass]] = ((*_WITHOUT_MAPS, *_MAPS), _WITHOUT_MAPS, ())
 """What is tried, in turn, until the device has an entry for every step."""

@@ -14,6 +14,8 @@ from hal_core.graph.nodes import Node, Use
 
 _REDUCTIONS = {name: name for name in ("sum", "prod", "mean", "max", "min")}
 _REDUCTIONS |= {"any": "max", "all": "min"}
+_CHEAP = frozenset(["add", "subtract", "multiply", "negative", "clip", "relu", "relu6"])
+"""Worth computing again for each element that they are broadcast to."""
 _MOST_STEPS = 32
 _MOST_OPERANDS = 12
 
@@ -76,7 +78,8 @@ def _absorb(root: Node, users: Counter[Node]) -> bool:
 
 def _is_worth_it(node: Node, root: Node, views: dict[Use, Any], is_own: bool) -> bool:
     if node.function != "copy":
-        return is_own and all(use.size <= node.size for use in views)
+        is_cheap = node.function in _CHEAP and len(node.uses) == 1
+        return is_own and (is_cheap or all(use.size <= node.size for use in views))
     source = node.inputs[0].dtype
     # Values are not rounded to a half type inside a map, but a conversion may be meant to round.
     if is_half(node.dtype) and source != node.dtype and root.dtype != node.dtype:

@@ -29,7 +29,10 @@ def merge_siblings(graph: Graph) -> bool:
             common = [x for place, x in enumerate(node.inputs) if place not in places]
             # Biases may be joined only if they count in the same unit.
             types = own[0].dtype, node.dtype, own[1] is not None and own[1].dtype.kind == "i"
-            families[*common, *types, node.parameters["activation"], node.options].append(node)
+            # Maps that follow can do the activations, so a gate joins the values that it gates.
+            is_left = node.kind == "linear" and all(user.kind == "map" for user in node.users)
+            activation = None if is_left else node.parameters["activation"]
+            families[*common, *types, activation, node.options].append(node)
     merged = [family for family in families.values() if len(family) > 1]
     for family in merged:
         _merge(graph, family)
@@ -41,14 +44,17 @@ def _merge(graph: Graph, family: Sequence[Node]) -> None:
     inputs = {place: _joined(graph, family, place) for place in _BY_OUTPUT[first.kind]}
     width = sum(node.whole.shape[-1] for node in family)
     layout = layout_for(first.whole._replace(shape=(*first.whole.shape[:-1], width)))
-    wide = changed(first, layout, inputs)
+    activations = [node.parameters["activation"] for node in family]
+    is_common = len(set(activations)) == 1
+    wide = changed(first, layout, inputs, activation=activations[0] if is_common else None)
     wide.origins = tuple(origin for node in family for origin in node.origins)
     whole, start = graph.add(wide, first).whole, 0
-    for node in family:
+    for node, activation in zip(family, activations, strict=True):
         shape = node.whole.shape
         columns = Use(whole.node, shape, plain(shape, whole.strides), start)
-        node.become(new_map("copy", [columns], node.layout))
-        node.origins, start = (), start + shape[-1]
+        function = "copy" if is_common or not activation else str(activation).lower()
+        node.become(new_map(function, [columns], node.layout))
+        node.origins, start = ((function, None),) * (function != "copy"), start + shape[-1]
 
 
 def _joined(graph: Graph, family: Sequence[Node], place: int) -> Any:
