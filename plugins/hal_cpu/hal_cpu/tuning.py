@@ -74,6 +74,13 @@ DIRECT_WEIGHT_BYTES = 300 << 10
 DIRECT_BYTES_AHEAD = 4096
 """How far ahead the images are prefetched."""
 
+# Products of 8-bit integers
+INTEGER_BLOCK_BYTES = 256 << 10
+INTEGER_BLOCK_ROWS = 128
+"""The most rows that share one pass over the weights, and their greatest size."""
+INTEGER_WEIGHT_ROWS = 8
+"""Fetching the weights takes as long as multiplying them by this many rows."""
+
 # Winograd
 WINOGRAD_CACHED_WEIGHT_BYTES = 4 << 20
 WINOGRAD_PATCHES = (30, 54)

@@ -1,6 +1,7 @@
 """Fixtures for what is the CPU's alone."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -10,7 +11,7 @@ import pytest
 import hal_core as hal
 from hal_core.discovery.registry import replace_registry
 from hal_cpu import host
-from hal_cpu.jit import forms
+from hal_cpu.jit import cache, compiler, forms
 
 
 @pytest.fixture
@@ -28,6 +29,35 @@ def open_cpu(monkeypatch):
 
     yield open_cpu
     replace_registry(original)
+
+
+@pytest.fixture
+def open_form(open_cpu, monkeypatch):
+    """Open the CPU in any form.
+
+    One that the host cannot run is run with its own widths and register tiles on the host's
+    instructions, and every kernel that this needed is also compiled for the real thing.
+    """
+    runnable, real, needed, load = forms.host_forms(), {}, set(), cache.load
+    monkeypatch.setattr(cache, "load", lambda key, make: needed.add(key) or load(key, make))
+
+    def open_form(form):
+        if form in runnable:
+            return open_cpu(threads=3, form=form)
+        names = ("triple", "cpu", "converts_half", "extension")
+        host = {name: getattr(runnable[0], name) for name in names}
+        stand_in = form._replace(dot=form.dot._replace(intrinsic=""), **host)
+        real[stand_in] = form
+        return open_cpu(threads=3, form=stand_in)
+
+    yield open_form
+    kernels = [(real[key[0]], *key[1:]) for key in needed if key[0] in real]
+    assert kernels or not real
+    for form, module, name, arguments in kernels:
+        generator = getattr(__import__(module, fromlist=[name]), name)
+        assembly = compiler.compile_assembly(cache.generate(form, generator, *arguments), form)
+        # A compiler's helper routine may be missing from the process, and LLVM would then abort.
+        assert not re.findall(r"\b__(?:trunc|extend|fix|float|gnu|aarch64|atomic)\w+", assembly)
 
 
 @pytest.fixture

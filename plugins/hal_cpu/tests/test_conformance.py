@@ -7,5 +7,6 @@ test_conformance = conformance_test(
         *("operations.linear.*", "operations.*_norm.*", "operations.attention.*"),
         *("conv.*.*", "elementwise", "matmul", "pool", "softmax"),
         *("primitives.*.*", "primitives.indices", "primitives.long", "operations.resize.*"),
+        *("operations.*quantize*", "operations.max_pool.*"),
     ],
 )

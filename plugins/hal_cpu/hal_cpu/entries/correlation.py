@@ -6,7 +6,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from hal_core.contract import ConvProblem, Direction, ceil_div
+from hal_core.contract import ConvProblem, Direction, QuantizedConvProblem, ceil_div
 from hal_cpu.entries.machine import Strided
 from hal_cpu.kernels.windows import Slide, Strides
 from hal_cpu.programs import BUFFERS
@@ -73,13 +73,13 @@ class Correlation(NamedTuple):
         return math.prod(self.y.shape[3:])
 
 
-def as_stated(problem: ConvProblem) -> Correlation:
+def as_stated(problem: ConvProblem | QuantizedConvProblem) -> Correlation:
     """Return the problem's forward pass, on the buffers of its own direction."""
     order = {
         Direction.FORWARD: (0, 1, 4),
         Direction.BACKWARD_DATA: (2, 1, 0),
         Direction.BACKWARD_WEIGHTS: (0, 2, 1),
-    }[problem.direction]
+    }[getattr(problem, "direction", Direction.FORWARD)]
     groups, missing = problem.groups, 5 - problem.x.ndim
     x, w, y = (
         Strided.of(spec, BUFFERS[buffer]).padded_to(5, at=2).split(axis, groups)

@@ -56,15 +56,21 @@ class Task(NamedTuple):
 
     def steps(self, machine: Machine) -> list[Step]:
         """Compile it. Operands that are too many for a step go through the workspace's start."""
-        places, steps, walk = [array.place for array in self.arrays], [], self.parameters[0]
+        places, walk = [array.place for array in self.arrays], self.parameters[0]
+        steps: list[Step] = []
         if len(places) > OPERANDS:
-            note, each = kernel(machine.form, note_operands), OPERANDS - 1
-            for first in range(0, len(places), each):
-                table = WORKSPACE.at(first * WORD.size)
-                steps.append(kernel_step(note, (), 1, (table, *places[first : first + each])))
-            places = [WORKSPACE]
+            steps, places = note_steps(machine, places), [WORKSPACE]
         code = kernel(machine.form, self.generator, *self.arguments)
         return [*steps, kernel_step(code, self.parameters, walk.tiles, places)]
+
+
+def note_steps(machine: Machine, places: Sequence[Place]) -> list[Step]:
+    """Return the steps that list these operands at the workspace's start."""
+    note, each = kernel(machine.form, note_operands), OPERANDS - 1
+    return [
+        kernel_step(note, (), 1, (WORKSPACE.at(first * WORD.size), *places[first : first + each]))
+        for first in range(0, len(places), each)
+    ]
 
 
 class _ProgramWithNumbers(Program):

@@ -73,7 +73,8 @@ def _machine(form: Form) -> Any:
     if form.triple != GENERIC.triple:
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()
-    return binding.Target.from_triple(form.triple).create_target_machine(cpu=form.cpu, jit=True)
+    target = binding.Target.from_triple(form.triple)
+    return target.create_target_machine(cpu=form.cpu, features=form.extension, jit=True)
 
 
 def _optimise(module: Any, machine: Any, vectorize: bool) -> None:

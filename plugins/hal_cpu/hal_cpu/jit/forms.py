@@ -10,6 +10,17 @@ from typing import NamedTuple
 from hal_core.contract import ArgumentError
 
 
+class Dot(NamedTuple):
+    """How 8-bit numbers are multiplied and summed in 32-bit lanes. The weights are signed."""
+
+    intrinsic: str = ""
+    """LLVM's name for the instruction, if there is one."""
+    depth: int = 2
+    """The products in each lane: 4 of bytes, or 2 of bytes that are widened to 16 bits."""
+    signed: bool = False
+    """The other operand is signed too."""
+
+
 class Form(NamedTuple):
     """All that generated code assumes about a processor, and so part of its cache key."""
 
@@ -25,6 +36,18 @@ class Form(NamedTuple):
     masked_loads: int = 0
     """The smallest item, in bytes, that has a fast masked load; 0 if none has."""
     masked_stores: int = 0
+    dot: Dot = Dot()
+    extension: str = ""
+    """What it adds to the feature level, as LLVM spells that."""
+
+
+_LLVM_NAMES = {
+    "bmi1": "bmi",
+    "abm": "lzcnt",
+    "avx512_vnni": "avx512vnni",
+    "avx_vnni": "avxvnni",
+    "asimddp": "dotprod",
+}
 
 
 def _host_triple() -> str:
@@ -40,11 +63,11 @@ def _host_features() -> set[str]:
     """Ask Linux, which lists only what it has enabled, since LLVM is costly to load."""
     try:
         with open("/proc/cpuinfo", errors="replace") as file:
-            flags = re.search(r"^flags\s*:(.*)", file.read(1 << 14), re.M)
+            flags = re.search(r"^(?:flags|Features)\s*:(.*)", file.read(1 << 14), re.M)
     except OSError:
         flags = None
     if flags:
-        return {{"bmi1": "bmi", "abm": "lzcnt"}.get(flag, flag) for flag in flags[1].split()}
+        return {_LLVM_NAMES.get(flag, flag) for flag in flags[1].split()}
     from llvmlite import binding
 
     return {name for name, present in binding.get_host_cpu_features().items() if present}
@@ -65,6 +88,7 @@ AVX512 = Form(
     converts_half=True,
     masked_loads=1,
     masked_stores=1,
+    dot=Dot("llvm.x86.avx512.pmaddw.d.512"),
 )
 # AVX2 has masked stores too, but they are microcoded on AMD's processors.
 AVX2 = Form(
@@ -76,6 +100,7 @@ AVX2 = Form(
     register_tiles=((6, 2), (4, 3), (8, 1)),
     converts_half=True,
     masked_loads=4,
+    dot=Dot("llvm.x86.avx2.pmadd.wd"),
 )
 NEON = Form(
     name="neon",
@@ -94,7 +119,17 @@ GENERIC = Form(
     vector_bytes=16,
     register_tiles=((4, 2), (8, 1)),
 )
-FORMS = (AVX512, AVX2, NEON, GENERIC)
+
+
+def _with_dot(form: Form, suffix: str, feature: str, dot: Dot) -> Form:
+    name, needs = f"{form.name}_{suffix}", f"{form.needs} {feature}"
+    return form._replace(name=name, needs=needs, dot=dot, extension=f"+{feature}")
+
+
+AVX512_VNNI = _with_dot(AVX512, "vnni", "avx512vnni", Dot("llvm.x86.avx512.vpdpbusd.512", 4))
+AVX2_VNNI = _with_dot(AVX2, "vnni", "avxvnni", Dot("llvm.x86.avx512.vpdpbusd.256", 4))
+NEON_DOT = _with_dot(NEON, "dot", "dotprod", Dot("llvm.aarch64.neon.sdot.v4i32.v16i8", 4, True))
+FORMS = (AVX512_VNNI, AVX512, AVX2_VNNI, AVX2, NEON_DOT, NEON, GENERIC)
 
 
 def host_forms() -> list[Form]:

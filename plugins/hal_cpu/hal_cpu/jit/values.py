@@ -192,6 +192,9 @@ class Value:
     def __or__(self, other: Operand) -> Value:
         return self._binary("or_", other)
 
+    def __xor__(self, other: Operand) -> Value:
+        return self._binary("xor", other)
+
     def __lshift__(self, other: Operand) -> Value:
         return self._binary("shl", other)
 
@@ -199,7 +202,7 @@ class Value:
         return self._binary("lshr", other)
 
     def __invert__(self) -> Value:
-        return self._binary("xor", -1)
+        return self ^ -1
 
     def __neg__(self) -> Value:
         return self._new(self.builder.fneg(self.raw)) if self.is_float else 0 - self

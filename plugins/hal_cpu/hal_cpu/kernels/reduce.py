@@ -121,7 +121,7 @@ class _Reducer:
         a, b = earlier[0], later[0]
         if self._kind in (*_SUMS, Reduction.PROD):
             return [a + b if self._kind in _SUMS else a * b]
-        if a.is_float and self._kind not in PLACES and self._code.form.name == "neon":
+        if a.is_float and self._kind not in PLACES and "neon" in self._code.form.name:
             return [
                 a.apply("maximum" if self._greatest else "minimum", b)
             ]  # One instruction there.
