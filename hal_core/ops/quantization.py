@@ -19,7 +19,7 @@ from hal_core.contract.operations.quantize import (
     QUANTIZED_TYPES,
     check_type,
 )
-from hal_core.ops.operands import as_tensor, is_number, number_operand
+from hal_core.ops.operands import as_tensor, fits, is_number, number_operand
 from hal_core.planning.dispatch import PLAN_ONLY, Operand, Operator
 from hal_core.runtime.copies.assigning import duplicate
 from hal_core.runtime.device import Device, facade
@@ -244,7 +244,7 @@ def _scales_and_zeros(
 ) -> tuple[Any, ...]:
     """Return them as operands, given the types of x, w and the residual. Zeros of 0 are absent."""
     x, w, residual = types
-    owners = {"x": x, "w": w, "y": as_dtype(quantization.y_dtype), "residual": residual}
+    owners = {"x": x, "w": w, "y": np.dtype(quantization.y_dtype), "residual": residual}
 
     def operand(field: str) -> Tensor | None:
         value, (owner, _, kind) = getattr(quantization, field), field.partition("_")
@@ -259,12 +259,13 @@ def _scales_and_zeros(
 def _scale_and_zero(
     name: str, x: Tensor, scale: Any, reals: DType, zero_point: Any, integers: DType, stream: Any
 ) -> tuple[Tensor, Tensor]:
-    reals = reals if reals.name == "float64" else _FLOAT32
+    device = x.device
+    reals = reals if reals.itemsize == 8 else _FLOAT32
     scale = _scale(scale, reals, f"{name}: scale")
     zero_point = _zero_point(zero_point, f"{name}: zero_point")
     return (
-        _operand(scale, reals, f"{name}: scale", x.device, stream),
-        _operand(zero_point, integers, f"{name}: zero_point", x.device, stream),
+        _operand(scale, reals, f"{name}: scale", device, stream),
+        _operand(zero_point, integers, f"{name}: zero_point", device, stream),
     )
 
 
@@ -274,7 +275,7 @@ def _on_host(value: Any) -> bool:
 
 def _scale(value: Any, dtype: DType, what: str) -> Any:
     """Return a checked float, or an array that nobody else can change, or a tensor as it is."""
-    if not _on_host(value):
+    if (type(value) is float and 1e-37 < value < 1e38) or not _on_host(value):
         return value
     array = _numbers(value, what)
     with np.errstate(over="ignore"):
@@ -313,11 +314,11 @@ def _operand(value: Any, dtype: DType, what: str, device: Device, stream: Any) -
     if not _on_host(value):
         return as_tensor(value, what, stream)
     if dtype.kind in "iu":
-        limits = np.iinfo(dtype)
         for extreme in (
             (value,) if is_number(value) else (value.min(initial=0), value.max(initial=0))
         ):
-            if not limits.min <= extreme <= limits.max:
+            if not fits(extreme, dtype):
+                limits = np.iinfo(dtype)
                 raise ArgumentError(
                     f"{what} {'is' if is_number(value) else 'holds'} {extreme}, but a zero point "
                     f"of {dtype} data must be from {limits.min} to {limits.max}."

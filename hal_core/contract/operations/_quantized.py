@@ -38,7 +38,7 @@ class QuantizedProduct(Problem):
     - float32: `activation(sum * x_scale * w_scale + bias + residual)`, with a float32 bias. The
       residual is float32, or else 8-bit and `(residual - residual_zero) * residual_scale`.
     - int8 or uint8: that over `y_scale`, rounded to even, plus `y_zero`, saturated. It is computed
-      in float32, so a value near a tie may be off by one.
+      in float32, so a value near a tie may be off by one. NaN gives any value.
 
     Scales are float32, and a zero point has its operand's type, or is absent for 0. Each is a
     NumberSpec or a tensor of shape (); w's may also be contiguous, one for each output channel.

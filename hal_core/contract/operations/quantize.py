@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -30,9 +31,14 @@ def dequantized(q: Value, scale: Value, zero_point: Value) -> Value:
 def check_type(call: Call, name: str, dtype: Any, allowed: tuple[str, ...], how: str = "") -> DType:
     """Return a type that is among these, or raise with advice on how to get one."""
     found = as_dtype(dtype)
-    if found.name not in allowed:
+    if _name(found) not in allowed:
         raise call.error(f"{name} is {found.name}, but must be {' or '.join(allowed)}.{how}")
     return found
+
+
+@functools.cache
+def _name(dtype: DType) -> str:
+    return dtype.name  # NumPy takes microseconds to work it out.
 
 
 def _along(call: Call, name: str, spec: TensorSpec, x: TensorSpec, axis: Any) -> TensorSpec:

@@ -12,9 +12,10 @@ from hal_core.contract import Buffer, Entry, NumberSpec, Packing, Run, ceil_div,
 from hal_cpu import tuning
 from hal_cpu.entries.correlation import SPATIAL, Correlation, as_packer_input
 from hal_cpu.entries.machine import Machine, Strided, dtype_name
-from hal_cpu.entries.matrices import matrix
+from hal_cpu.entries.matrices import buffer_stride, matrix
 from hal_cpu.entries.walks import LINE_BYTES, note_steps
 from hal_cpu.jit.cache import kernel
+from hal_cpu.jit.linker import MachineCode
 from hal_cpu.kernels import integer_product as task, integer_sums as sums
 from hal_cpu.kernels.integer_product import Given, Matrix, Parameter
 from hal_cpu.kernels.integer_windows import Windows, gather
@@ -28,6 +29,7 @@ Problem: TypeAlias = (
 
 _PARAMETERS = task.Product._fields[-8:]
 _TOP_BIT = 0x80
+_SHORT_LINE = 32
 
 
 def matrix_entries(machine: Machine, problem: Problem, w_axes: tuple[int, ...]) -> list[Entry]:
@@ -99,7 +101,7 @@ class _Plan:
         self._w_flip = _TOP_BIT * (work.w.dtype == "uint8")
         self._in_place = self._rows_in_place()
         row_bytes = self._terms * columns if depthwise else steps * 4
-        self._row_bytes = pad_up(row_bytes, LINE_BYTES) + LINE_BYTES
+        self._row_bytes = buffer_stride(row_bytes + LINE_BYTES, 1)
         most = min(tuning.INTEGER_BLOCK_BYTES // row_bytes, tuning.INTEGER_BLOCK_ROWS)
         self._block_strips = max(min(most, task.MOST_BLOCK_ROWS) // self._height, 1)
         block_rows = min(self._block_strips * self._height, self._rows)
@@ -137,7 +139,7 @@ class _Plan:
         whole = self._vectors if panels.count > 1 else last
         kernels = [kernel(form, summing, vectors) for vectors in (whole, last)]
         if not self._in_place:
-            kernels.append(kernel(form, gather, "int16" if self._dot.depth == 2 else "int8"))
+            kernels.append(self._gather())
         present = [name for name in _PARAMETERS if getattr(problem, name)]
         bias = problem.bias and dtype_name(problem.bias.dtype)
         row_parts, panel_parts = self._parts()
@@ -167,6 +169,14 @@ class _Plan:
         step = kernel_step(kernel(form, task.product, variant), plan, tiles, operands, kernels)
         notes = note_steps(self._machine, [places[name] for name in present])
         return _Program([*notes, step], problem.operands).run
+
+    def _gather(self) -> MachineCode:
+        form, size = self._machine.form, 2 if self._dot.depth == 2 else 1
+        lanes = form.vector_bytes // size
+        # In a stem, lines are a few pixels of three channels. Wide stores would cross cache lines.
+        is_short = self._work.x.shape[2] * self._work.w.shape[5] <= min(lanes, _SHORT_LINE)
+        lanes = min(lanes, _SHORT_LINE) if is_short else lanes
+        return kernel(form, gather, f"int{8 * size}", lanes, is_short)
 
     def _windows(self) -> Windows:
         work, across = self._work, self._work.slides[2]

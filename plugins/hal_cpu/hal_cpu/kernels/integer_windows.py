@@ -24,16 +24,18 @@ class Windows(NamedTuple):
     """It has a vector to spare, since copies write whole ones."""
 
 
-def gather(module: Module, dtype: str) -> None:
-    """Emit `main(windows, x, end_of_x, first_pixel, pixels, padding, rows)`, for rows of a type."""
+def gather(module: Module, dtype: str, lanes: int, is_short: bool) -> None:
+    """Emit `main(windows, x, end_of_x, first_pixel, pixels, padding, rows)`, for rows of a type.
+
+    It moves `lanes` elements at once. With `is_short`, that is a window's whole line.
+    """
     with module.function("main", 7) as code:
-        _Gather(code, dtype).emit()
+        _Gather(code, dtype, lanes, is_short).emit()
 
 
 class _Gather:
-    def __init__(self, code: Code, dtype: str) -> None:
-        self.code, self.kind = code, element(dtype)
-        self.lanes = code.form.vector_bytes // self.kind.size
+    def __init__(self, code: Code, dtype: str, lanes: int, is_short: bool) -> None:
+        self.code, self.kind, self.lanes, self.is_short = code, element(dtype), lanes, is_short
         self.plan = code.read(Windows, code.arguments[0])
 
     def emit(self) -> None:
@@ -79,7 +81,7 @@ class _Gather:
     def _copy(self, source: Pointer, target: Value, count: Value) -> None:
         code, lanes, flip = self.code, self.lanes, self.plan.flip.cast("trunc", I8)
         for far_from_end in code.branches((source + count).address + lanes <= code.arguments[2]):
-            with code.loop(count, step=lanes) as offset:
+            with code.loop(1 if self.is_short else count, step=lanes) as offset:
                 some = None if far_from_end else (count - offset).at_most(lanes)
                 values = load(code, source + offset, lanes, some) ^ flip
                 (code.pointer(target, self.kind) + offset).store(
