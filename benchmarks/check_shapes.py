@@ -1,4 +1,4 @@
-"""Check every problem of benchdnn's batch files on a device, in all three directions."""
+"""Check every problem of benchdnn's batch files on a device, in all its directions."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ from projection import is_projected, judge
 import hal_core as hal
 from hal_core.cli.benchmarking.batches import read_suite
 from hal_core.cli.benchmarking.descriptors import format_descriptor
-from hal_core.cli.benchmarking.operands import make_operands
+from hal_core.cli.benchmarking.operands import make_operands, tolerance_of
 from hal_core.cli.benchmarking.running import Trial
-from hal_core.cli.benchmarking.shapes import TYPES, Case, Pass
+from hal_core.cli.benchmarking.settings import parse_dtype
+from hal_core.cli.benchmarking.shapes import Case, Pass
 from hal_core.cli.output import print_table
-from hal_core.contract.reference import TOLERANCE
 
 DIRECTIONS = (Pass.FWD_B, Pass.BWD_D, Pass.BWD_W)
 _LARGE_ELEMENTS = 1 << 24
@@ -49,7 +49,7 @@ def check(spec: str, case: Case) -> list[Outcome]:
     """Run a problem in each direction; called in a worker process."""
     device = hal.device(spec)
     outcomes = []
-    for direction in DIRECTIONS:
+    for direction in DIRECTIONS[: 1 if case.is_quantized else 3]:
         try:
             outcomes.append(_check_direction(device, replace(case, direction=direction)))
         except hal.DeviceLostError as error:
@@ -68,7 +68,7 @@ def _check_direction(device: hal.Device, case: Case) -> Outcome:
     trial = Trial(device, case, operands)
     trial.submit()
     entry, error = trial.plan().entry, judge(case, operands, trial.results()[0])
-    right = error <= TOLERANCE[case.dtype]
+    right = error <= tolerance_of(case)
     return Outcome(entry, error, None if right else f"{entry} is wrong by {error:.1e}")
 
 
@@ -76,7 +76,9 @@ def read_problems(file: Path, args: argparse.Namespace) -> list[Case]:
     """Return a file's problems at the small batch, named so that equal ones are equal."""
     shapes = [case.shape for case in read_suite([f"--batch={file}"]).cases]
     shapes = [shape.with_batch(min(shape.x_shape[0], args.mb)) for shape in shapes]
-    how = {"dtype": TYPES[args.dt], "layout": args.layout}
+    how = {"dtype": parse_dtype(args.dt), "layout": args.layout}
+    if not how["dtype"]:
+        raise hal.ArgumentError(f"--dt={args.dt} is not convolved; see `hal bench --help`")
     return [Case(name=format_descriptor(shape), shape=shape, **how) for shape in shapes]
 
 
@@ -112,7 +114,10 @@ def count(name: str, cases: list[Case], outcomes: Outcomes) -> dict[str, object]
     return {
         "file": name,
         "problems": len(cases),
-        **{str(d): sum(not three[i].fault for three in done) for i, d in enumerate(DIRECTIONS)},
+        **{
+            str(d): sum(not o.fault for t in done for o in t[i : i + 1])
+            for i, d in enumerate(DIRECTIONS)
+        },
         "faulty": sum(any(o.fault for o in three) for three in done),
         "not run": len(cases) - len(done),
         "projected": sum(is_projected(case) for case in cases),
@@ -129,7 +134,7 @@ def main() -> int:
     parser.add_argument("paths", nargs="+", type=Path, help="batch files, or folders of shapes_*")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--mb", type=int, default=2, help="the largest batch (default: 2)")
-    parser.add_argument("--dt", default="f32", choices=TYPES)
+    parser.add_argument("--dt", default="f32", help="as for `hal bench`: f16, u8:s8:s32...")
     parser.add_argument(
         "--layout", default="channels_last", choices=["channels_last", "channels_first"]
     )
@@ -161,7 +166,7 @@ def main() -> int:
     faults = [
         f"{case.name} {direction}: {outcome.fault}"
         for case, three in outcomes.items()
-        for direction, outcome in zip(DIRECTIONS, three, strict=True)
+        for direction, outcome in zip(DIRECTIONS, three, strict=False)
         if outcome.fault
     ]
     entries = Counter(o.entry for three in outcomes.values() for o in three if o.entry)

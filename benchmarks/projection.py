@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from hal_core.cli.benchmarking.operands import Operands, channels_first, expected_results
+from hal_core.cli.benchmarking.operands import Operands, channels_first, error_of, expected_results
 from hal_core.cli.benchmarking.shapes import Case, ConvShape, Pass
 from hal_core.contract.reference import Array, relative_error
 
@@ -24,7 +24,8 @@ _CHUNK = 1 << 17  # elements widened at a time, so that they stay in cache
 def is_projected(case: Case) -> bool:
     """Say whether `judge` projects this case, rather than running the whole reference."""
     plain = case.shape.groups == 1 and not case.activation and case.direction is not Pass.BWD_WB
-    return plain and case.shape.flops > LARGE_FLOPS and not _is_one_large_window(case)
+    large = case.shape.flops > LARGE_FLOPS and not case.is_quantized
+    return plain and large and not _is_one_large_window(case)
 
 
 def _is_one_large_window(case: Case) -> bool:
@@ -32,7 +33,7 @@ def _is_one_large_window(case: Case) -> bool:
     whole = shape.x_shape[1:] == shape.w_shape[1:] and math.prod(shape.y_shape[2:]) == 1
     plain = not case.activation and case.direction is not Pass.BWD_WB
     bare = not any(map(any, shape.padding))
-    return whole and plain and bare and shape.flops > LARGE_FLOPS
+    return whole and plain and bare and not case.is_quantized and shape.flops > LARGE_FLOPS
 
 
 def _one_window_error(case: Case, operands: Operands, result: Array) -> float:
@@ -55,12 +56,12 @@ def _one_window_error(case: Case, operands: Operands, result: Array) -> float:
 
 
 def judge(case: Case, operands: Operands, result: Array) -> float:
-    """Return the relative error of a channels-first result."""
+    """Return the error of a channels-first result."""
     if _is_one_large_window(case):
         return _one_window_error(case, operands, result)
     if is_projected(case):
         return projected_error(case, operands, result)
-    return relative_error(result, expected_results(case, operands)[0])
+    return error_of(result, expected_results(case, operands)[0])
 
 
 def projected_error(case: Case, operands: Operands, result: Array) -> float:

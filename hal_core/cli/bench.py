@@ -26,7 +26,7 @@ problems ({DEFAULT_NETWORK} if none is given):
 options for the problems that follow them (a comma list runs each value):
   --mb N           the batch size; 0 keeps the problem's own
   --dir D          FWD_B (default), FWD_D, FWD_I, BWD_D, BWD_W or BWD_WB
-  --dt T           f32 (default), f16, bf16 or f64
+  --dt T           f32 (default), f16, bf16, f64, or integers such as u8:s8:u8
   --stag L         axb (channels last, the default) or abx (channels first)
   --stream-kind K  def (default), in_order or out_of_order
   --match REGEX    keep the problems that match a POSIX basic expression

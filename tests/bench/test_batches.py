@@ -148,7 +148,7 @@ def test_a_file_that_is_not_a_batch_is_refused(refusal, write):
 
 
 def test_skipped_problems_are_counted_with_the_options_to_blame(bench):
-    words = "--mode=P", "--alg=direct", "--attr-post-ops=,relu,sum", "--dt=f32,u8:s8:u8", A, B
+    words = "--mode=P", "--alg=direct", "--attr-post-ops=,relu,sum", "--dt=f32,u8:s8:bf16", A, B
     done = bench("--list", "--json", *words)
     assert summary(json.loads(done.out), "dtype") == [("a", "float32"), ("b", "float32")]
     assert (

@@ -39,6 +39,16 @@ def test_each_type_has_the_error_of_its_own_precision(bench, device):
     assert errors[0] < 1e-12 < errors[1] < 1e-5 < errors[2] < 1e-3 < errors[3] < 2e-2
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_integer_types_run_forward_and_their_sums_are_exact(bench, device):
+    options = "--dt=u8:s8:s32,s8:u8:f32,u8:s8:u8,s8", "--dir=FWD_B,BWD_D"
+    rows = results(bench("--device", device, "--check", "--json", *options, SMALL))
+    assert {row["dtype"]: row["status"] for row in rows} == dict.fromkeys(
+        ["uint8:int8:int32", "int8:uint8:float32", "uint8:int8:uint8", "int8:int8:int8"], "ok"
+    )
+    assert (len(rows), rows[0]["error"]) == (4, 0)
+
+
 def test_problems_run_on_a_stream_of_the_kind_asked_for(bench, monkeypatch):
     flags, run_case = [], running.run_case
 

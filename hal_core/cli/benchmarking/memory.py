@@ -20,7 +20,7 @@ def refuse_oversized(device: hal.Device, cases: Iterable[Case], *, check: bool) 
     """Raise OutOfMemoryError for the first case that the device or the host has no room for."""
     device_room, host_room = _room(device), _host_room()
     for case in cases:
-        tensors = case.shape.elements * as_dtype(case.dtype).itemsize
+        tensors = case.shape.elements * as_dtype(case.types[2]).itemsize
         host = tensors if device.info.is_accelerator else 2 * tensors
         if check or case.network:
             host += _reference_bytes(case)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from hal_core.cli.benchmarking.shapes import Case, Pass
+from hal_core.cli.benchmarking.shapes import BYTE_TYPES, Case, Pass
 from hal_core.contract import reference
 from hal_core.contract._arrays import as_dtype
 from hal_core.contract.reference import Array
+from hal_core.ops.quantization import Quantization
 
 # Larger arrays repeat their values, since drawing them all would take longer than the convolution.
 # The period is prime, so that it lines up with no axis.
@@ -37,6 +39,7 @@ class Operands:
     second: Array
     """w, or dy in the backward weights direction."""
     bias: Array | None = None
+    quantization: Quantization | None = None
 
 
 def make_operands(case: Case, seed: int = 0) -> Operands:
@@ -50,6 +53,8 @@ def make_operands(case: Case, seed: int = 0) -> Operands:
 
     x, w, y = (in_layout(s, case.layout) for s in (shape.x_shape, shape.w_shape, shape.y_shape))
     terms = math.prod(shape.w_shape[1:])
+    if case.is_quantized:
+        return _integer_operands(case, generator, x, w)
     if case.direction.is_forward:
         bias = draw(shape.w_shape[:1]) if case.direction is Pass.FWD_B else None
         return Operands(draw(x), draw(w, terms), bias)
@@ -58,10 +63,55 @@ def make_operands(case: Case, seed: int = 0) -> Operands:
     return Operands(draw(x), draw(y, math.prod(y) // shape.y_shape[1]))
 
 
+def _integer_operands(
+    case: Case, generator: np.random.Generator, *shapes: Sequence[int]
+) -> Operands:
+    """Draw from the types' whole range, with a scale for each filter. Few results saturate."""
+    x, w = (
+        np.resize(generator.integers(0, 256, min(math.prod(s), _PERIOD), np.uint8), s).view(dtype)
+        for s, dtype in zip(shapes, case.types, strict=False)
+    )
+    x_zero, w_zero, y_zero = (128 * (dtype == "uint8") for dtype in case.types)
+    settings: dict[str, Any] = {"x_zero": x_zero, "w_zero": w_zero}
+    if case.types[2] != "int32":
+        w_scale = generator.uniform(1, 2, len(w)) / 128 / math.sqrt(w[0].size)
+        settings |= {"x_scale": 1 / 64, "w_scale": w_scale.astype(np.float32)}
+    if case.types[2] in BYTE_TYPES.values():
+        settings |= {"y_scale": 1 / 32, "y_zero": y_zero, "y_dtype": case.types[2]}
+    bias = generator.integers(-9999, 9999, len(w), np.int32)
+    return Operands(x, w, bias if case.direction is Pass.FWD_B else None, Quantization(**settings))
+
+
+def _integer_result(case: Case, x: Array, w: Array, bias: Array | None, scales: Any) -> Array:
+    x, w = x.astype(np.int16) - scales.x_zero, w.astype(np.int16) - scales.w_zero
+    y = reference.conv(x, w, bias, **case.shape.geometry)
+    if scales.x_scale:
+        factors = np.reshape(scales.w_scale, (-1, *[1] * (y.ndim - 2))) * scales.x_scale
+        y = reference.activate(y * factors, case.activation)
+    if scales.y_scale:
+        limits = np.iinfo(scales.y_dtype)
+        y = np.clip(np.round(y / scales.y_scale) + scales.y_zero, limits.min, limits.max)
+    return y
+
+
+def error_of(result: Array, expected: Array) -> float:
+    """Return the relative error, or of integers the greatest difference."""
+    if result.dtype.kind in "iu":
+        return float(np.abs(result - expected).max())
+    return reference.relative_error(result, expected)
+
+
+def tolerance_of(case: Case) -> float:
+    """Return the greatest error that is allowed."""
+    return {**reference.TOLERANCE, "int32": 0, "int8": 1, "uint8": 1}[case.types[2]]
+
+
 def expected_results(case: Case, operands: Operands) -> list[Array]:
     """Return the float64 reference's outputs, channels first."""
     shape, geometry = case.shape, case.shape.geometry
     first, second = (channels_first(a, case.layout) for a in (operands.first, operands.second))
+    if operands.quantization:
+        return [_integer_result(case, first, second, operands.bias, operands.quantization)]
     if case.direction.is_forward:
         bias = operands.bias
         return [reference.conv(first, second, bias, activation=case.activation, **geometry)]

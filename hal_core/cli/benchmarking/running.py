@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,12 +15,15 @@ import hal_core as hal
 from hal_core.cli.benchmarking.operands import (
     Operands,
     channels_first,
+    error_of,
     expected_results,
     in_layout,
     make_operands,
+    tolerance_of,
 )
 from hal_core.cli.benchmarking.shapes import Case, Pass
-from hal_core.contract.reference import TOLERANCE, Array, relative_error
+from hal_core.contract._arrays import as_dtype
+from hal_core.contract.reference import Array
 
 _ROUND_SECONDS = 2e-3
 _MOST_CALLS_A_ROUND = 20
@@ -41,7 +45,7 @@ class Result:
     @property
     def wrong(self) -> bool:
         """It ran, and its output differs from the reference's by more than its type allows."""
-        return self.error is not None and not self.error <= TOLERANCE[self.case.dtype]
+        return self.error is not None and not self.error <= tolerance_of(self.case)
 
     @property
     def gflops(self) -> float | None:
@@ -54,16 +58,19 @@ class Trial:
 
     def __init__(self, device: hal.Device, case: Case, operands: Operands) -> None:
         self._case = case
-        shape, dtype = case.shape, operands.first.dtype
+        shape, dtype = case.shape, as_dtype(case.types[2])
         self._geometry = {**shape.geometry, "layout": case.layout}
         self._first, self._second = device.tensor(operands.first), device.tensor(operands.second)
 
         def filled(sizes: Sequence[int], value: float) -> hal.Tensor:
+            value = 99 if dtype.kind in "iu" else value
             return device.tensor(np.full(in_layout(sizes, case.layout), value, dtype))
 
         if case.direction.is_forward:
             bias = None if operands.bias is None else device.tensor(operands.bias)
-            self._layer = hal.Conv(self._second, bias, activation=case.activation, **self._geometry)
+            fused: dict[str, Any] = {"activation": case.activation}
+            fused |= {"quantization": operands.quantization}
+            self._layer = hal.Conv(self._second, bias, **fused, **self._geometry)
             self._out = filled(shape.y_shape, math.nan)
         elif case.direction is Pass.BWD_D:
             self._gradient: Callable[..., hal.Tensor] = hal.conv_backward_data
@@ -112,7 +119,7 @@ def run_case(device: hal.Device, stream: hal.Stream, case: Case, *, check: bool)
             seconds = _time(stream, trial)
         error = None
         if check:
-            error = max(map(relative_error, trial.results(), expected_results(case, operands)))
+            error = max(map(error_of, trial.results(), expected_results(case, operands)))
             if not device.info.is_accelerator:
                 settle()  # The reference's BLAS threads spin on, and would slow the next case.
     except (hal.UnsupportedError, hal.BackendError, MemoryError) as failure:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from hal_core.cli.benchmarking.descriptors import format_descriptor
-from hal_core.cli.benchmarking.shapes import TYPES, Case, Pass, Suite
+from hal_core.cli.benchmarking.shapes import BYTE_TYPES, RESULT_TYPES, TYPES, Case, Pass, Suite
 from hal_core.contract import ArgumentError
 
 _OTHER_TYPES = re.compile(r"[su](4|8|16|32|64)|f[48]_e\dm\d|e8m0|tf32")
@@ -70,7 +70,11 @@ def _direction(value: str) -> Pass:
     return Pass(value.upper())
 
 
-def _dtype(value: str) -> str | None:
+def parse_dtype(value: str) -> str | None:
+    """Return the `Case.dtype` for a value of `--dt`; None for types that we do not convolve."""
+    x, w, y = (value.split(":") * 3)[:3]
+    if value.count(":") in (0, 2) and {x, w} <= BYTE_TYPES.keys() and y in RESULT_TYPES:
+        return ":".join(RESULT_TYPES[name] for name in (x, w, y))
     names = [TYPES.get(name, name) for name in value.split(":")]
     known = all(name in TYPES.values() or _OTHER_TYPES.fullmatch(name) for name in names)
     if not known or len(names) not in (1, 3):
@@ -90,7 +94,7 @@ def _stream_kind(value: str) -> str:
 _HONOURED: dict[str, tuple[str, Callable[[str], Any]]] = {
     "mb": ("0", _batch),
     "dir": ("FWD_B", _direction),
-    "dt": ("f32", _dtype),
+    "dt": ("f32", parse_dtype),
     "stag": ("any", _LAYOUTS.get),
     "dtag": ("any", _LAYOUTS.get),
     "stream-kind": ("def", _stream_kind),
@@ -163,14 +167,17 @@ def _variant(base: Case, chosen: dict[str, tuple[str, Any]]) -> tuple[Case, list
     layouts = {values["stag"], values["dtag"]} - {"any", None}
     if len(layouts) > 1:
         refused.append("--dtag")  # the output lies as the input does
+    dtype, is_forward = values["dt"] or base.dtype, values["dir"].is_forward
+    if ":" in dtype and not is_forward:
+        refused.append("--dt")  # integers have no gradients
     case = replace(
         base,
         shape=base.shape.with_batch(values["mb"]) if values["mb"] else base.shape,
         direction=values["dir"],
-        dtype=values["dt"] or base.dtype,
+        dtype=dtype,
         layout=min(layouts, default=base.layout),
         stream_kind=values["stream-kind"],
-        activation=base.activation if values["dir"].is_forward else None,
+        activation=base.activation if is_forward and not dtype.endswith("int32") else None,
     )
     return case, refused
 

@@ -10,6 +10,9 @@ from typing import Any
 
 TYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 """benchdnn's names for the types that operations take."""
+BYTE_TYPES = {"s8": "int8", "u8": "uint8"}
+RESULT_TYPES = {**BYTE_TYPES, "s32": "int32", "f32": "float32"}
+"""Those of the result, where the source and the weights are bytes."""
 
 
 class Pass(StrEnum):
@@ -68,6 +71,7 @@ class Case:
     shape: ConvShape
     direction: Pass = Pass.FWD_B
     dtype: str = "float32"
+    """For 8-bit operands, those of x, w and y, such as "uint8:int8:int32"."""
     layout: str = "channels_last"
     stream_kind: str = "default"
     activation: str | None = None
@@ -75,6 +79,16 @@ class Case:
     network: str | None = None
     count: int = 1
     """How many layers of its network have this shape."""
+
+    @property
+    def is_quantized(self) -> bool:
+        """Its operands are 8-bit integers."""
+        return ":" in self.dtype
+
+    @property
+    def types(self) -> list[str]:
+        """Those of x, w and y."""
+        return self.dtype.split(":") if self.is_quantized else [self.dtype] * 3
 
 
 @dataclass

@@ -120,7 +120,7 @@ class _Plan:
         w, depth = as_packer_input(self._work.w), self._dot.depth
         unit = depth if w.is_dense_along(2) and not w.shape[2] % depth else 1
         sizes, strides = ((*of[3:], of[2]) for of in (w.shape, w.strides))
-        plan = sums.Weights(self._panels, *w.strides[:2], sizes, strides, self._w_flip)
+        plan = sums.Weights(self._panels, w.strides[0], w.strides[1], sizes, strides, self._w_flip)
         code = kernel(self._machine.form, sums.pack, depth, unit)
         tiles = self._work.groups * self._panels.count
         return Program([kernel_step(code, plan, tiles, (w.place, BUFFERS[1]))]).run

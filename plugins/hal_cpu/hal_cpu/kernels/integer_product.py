@@ -182,17 +182,19 @@ class _Tile:
                 self._finish_strip(row, height, column, columns)
 
     def _start(self, address: Value, kind: Element, strides: Matrix) -> Pointer:
-        offset = self.group * strides.group + self.first_row * strides.row
+        offset: Value = self.group * strides.group + self.first_row * strides.row
         return self.code.pointer(address, kind) + offset
 
     def _address(self, parameter: Parameter) -> Value:
         word = self.code.pointer(self.workspace) + parameter.word
-        place = parameter.given.eq(Given.ABSENT).select(self.nothing, word.address)
-        return (parameter.given >= Given.ONE).select(self.code.pointer(place)[0], place)
+        given: Value = parameter.given
+        place = given.eq(Given.ABSENT).select(self.nothing, word.address)
+        return (given >= Given.ONE).select(self.code.pointer(place)[0], place)
 
     def _zero(self, parameter: Parameter, signed: bool) -> Value:
-        byte = self.code.pointer(self._address(parameter), BYTE)[0]
-        return (byte ^ parameter.flip.cast("trunc", I8)).cast("sext" if signed else "zext", I32)
+        byte: Value = self.code.pointer(self._address(parameter), BYTE)[0]
+        byte ^= parameter.flip.cast("trunc", I8)
+        return byte.cast("sext" if signed else "zext", I32)
 
     def _rows(self) -> tuple[Value, Value]:
         """Return the address of the block's rows, and the bytes from one to the next."""
@@ -299,4 +301,5 @@ class _Tile:
             value = activate(value, self.variant.activation)
         rounded = value.fma(self.inverse_y_scale, _ROUNDER)
         rounded = rounded.at_least(self.bounds[0]).at_most(self.bounds[1])
-        return (rounded.cast("bitcast", I32) + self.y_zero).cast("trunc", I8)
+        whole: Value = rounded.cast("bitcast", I32) + self.y_zero
+        return whole.cast("trunc", I8)
