@@ -58,6 +58,12 @@ def test_the_generated_backend_is_short_and_has_every_primitive(folder):
     assert [result for result in results if result.status is not Status.NATIVE] == []
 
 
+@pytest.mark.long
+def test_the_generated_backend_has_the_8_bit_operations(folder):
+    results = run_conformance("acme", only=["operations.*quantize*", "operations.max_pool.*int8"])
+    assert {result.status for result in results.results} == {Status.NATIVE, Status.CORE}
+
+
 def test_float16_is_converted_in_software_as_numpy_does_it(folder):
     device = hal.device("acme")
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)

@@ -122,7 +122,8 @@ def run_case(device: hal.Device, stream: hal.Stream, case: Case, *, check: bool)
             error = max(map(error_of, trial.results(), expected_results(case, operands)))
             if not device.info.is_accelerator:
                 settle()  # The reference's BLAS threads spin on, and would slow the next case.
-    except (hal.UnsupportedError, hal.BackendError, MemoryError) as failure:
+    # The ArgumentError is for a sum of integers that could overflow.
+    except (hal.UnsupportedError, hal.ArgumentError, hal.BackendError, MemoryError) as failure:
         return Result(case=case, failure=str(failure) or type(failure).__name__)
     return Result(case=case, entry=entry, seconds=seconds, error=error)
 

@@ -12,7 +12,14 @@ from hal_cpu.jit import cache, compiler, forms
 from hal_cpu.kernels.integer_sums import strip_sums
 
 RANDOM = np.random.default_rng(0)
-every_form = pytest.mark.parametrize("form", forms.FORMS, ids=lambda form: form.name)
+_QUICK = forms.host_forms()[0], forms.AVX2, forms.NEON_DOT
+every_form = pytest.mark.parametrize(
+    "form",
+    [
+        pytest.param(f, id=f.name, marks=() if f in _QUICK else pytest.mark.long)
+        for f in forms.FORMS
+    ],
+)
 
 
 def draw(dtype, *shape):

@@ -193,8 +193,8 @@ class _Tile:
 
     def _zero(self, parameter: Parameter, signed: bool) -> Value:
         byte: Value = self.code.pointer(self._address(parameter), BYTE)[0]
-        byte ^= parameter.flip.cast("trunc", I8)
-        return byte.cast("sext" if signed else "zext", I32)
+        flip: Value = parameter.flip.cast("trunc", I8)
+        return (byte ^ flip).cast("sext" if signed else "zext", I32)
 
     def _rows(self) -> tuple[Value, Value]:
         """Return the address of the block's rows, and the bytes from one to the next."""
