@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import hal_core as hal
+from hal_core.runtime.tensors.foreign import unordered
 
 MIB = 1 << 20
 
@@ -84,6 +85,18 @@ def test_tensors_that_are_held_do_not_count(hal_sim, sim):
         assert sim.memory_stats().queued == 0
         del y
         assert sim.memory_stats().queued == 4096
+
+
+def test_unordered_memory_does_not_count_and_holds_up_no_other_stream(hal_sim, sim):
+    stalled, free, x = sim.stream(), sim.stream(), sim.zeros(1024)
+    sim.synchronize()
+    with hal_sim.stall(stalled):
+        hal.add(unordered(x), 1, out=unordered(x), stream=stalled)
+        assert sim.memory_stats().queued == 0
+        before = hal.add(unordered(x), 5, stream=free)
+        free.synchronize(timeout=30)
+    stalled.synchronize()
+    assert (before.numpy()[0], x.numpy()[0]) == (5, 1)
 
 
 def test_the_limit_is_checked(sim):

@@ -27,6 +27,7 @@ from hal_core.runtime.engine.ordering import ORDER_LOCK, AccessRecord
 from hal_core.runtime.engine.pool import Block
 from hal_core.runtime.engine.process import host_device
 from hal_core.runtime.tensors.layout import layout_of
+from hal_core.runtime.tensors.tensor import Tensor
 from hal_core.runtime.tensors.view import NOWHERE, View
 
 Span = tuple[int, int]
@@ -131,6 +132,16 @@ def adopt(
     with ORDER_LOCK:
         record = _maps[device].record_for((start, end))
     return View(layout, buffer, record, None, layout.is_dense, readonly)
+
+
+def unordered(tensor: Tensor) -> Tensor:
+    """Return foreign memory as a tensor that follows no earlier work on it, and that none follows.
+
+    It is for a library that orders its memory by one stream. That spares the search for overlaps,
+    and the memory does not count towards the backlog, since queued work does not keep it alive.
+    """
+    view = tensor._view
+    return Tensor(View(view.layout, view.buffer, AccessRecord(), None, view.whole, view.readonly))
 
 
 def note_export(view: View) -> None:
