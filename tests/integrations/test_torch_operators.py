@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import hal_core as hal
 from hal_core.integrations import torch as hal_torch
 
-ACTIVATIONS = ["relu", "relu6", "sigmoid", "tanh", "silu", "gelu", "hardswish"]
+ACTIVATIONS = ["relu", "relu6", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "hardswish"]
 GEOMETRY = ([2, 1], [1, 0, 2, 1], [1, 2], 2, False)
 
 
@@ -109,7 +109,8 @@ def test_the_fused_epilogue_has_the_gradients_of_separate_steps(random, activati
     )
     copies = exact(*inputs)
     got = hal_torch.conv(x, w, bias, residual=residual, activation=activation)
-    expected = getattr(F, activation)(F.conv2d(*copies[:3]) + copies[3])
+    functions = {**vars(F), "gelu_tanh": torch.nn.GELU("tanh")}
+    expected = functions[activation](F.conv2d(*copies[:3]) + copies[3])
     assert_same_with_gradients(got, inputs, expected, copies)
 
 
@@ -176,15 +177,25 @@ def test_operands_are_used_where_they_lie(random, device):
     x, w = (random(n, 8, 3, 3, dtype=torch.float32, channels_last=True) for n in (2, 16))
     seen = []
 
-    def spy(self, pointer, *args, **kwargs):
-        seen.append(pointer)
-        return wrap(self, pointer, *args, **kwargs)
+    def spy(x, w, bias, **kwargs):
+        seen.extend(torch.from_dlpack(tensor).data_ptr() for tensor in (x, w, kwargs["out"]))
+        return real(x, w, bias, **kwargs)
 
-    wrap = hal.Device.wrap
+    real = hal.conv
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(hal.Device, "wrap", spy)
+        patch.setattr(hal, "conv", spy)
         y = hal_torch.conv(x, w)
     assert seen == [x.data_ptr(), w.data_ptr(), y.data_ptr()]
+
+
+def test_memory_that_is_used_again_is_read_afresh(random):
+    memory = random(16).detach()
+    square = memory.view(4, 4)
+    for x in (square, square.T, memory.view(2, 8), memory[:8].view(2, 4), square):
+        memory.mul_(-1.5)
+        torch.testing.assert_close(hal_torch.softmax(x), x.softmax(-1))
+    narrow = memory.view(torch.float32)[:16].view(4, 4).normal_()
+    torch.testing.assert_close(hal_torch.softmax(narrow), narrow.softmax(-1))
 
 
 def test_the_backward_pass_has_the_forward_passs_options_in_any_thread(random, monkeypatch):
@@ -235,7 +246,10 @@ def test_a_current_stream_of_hals_does_not_make_the_cpus_operators_asynchronous(
         ({"w": torch.ones(4, 3, 3, 3).double()}, "x is float32, but w is float64"),
         ({"x": torch.ones(1, 3, 5, 5).int()}, "torch.int32"),
         ({"stride": (1, 1, 1)}, "stride is"),
+        ({"bias": [1, 2, 3, 4]}, "bias is of type list"),
+        ({"x": torch.ones(1, 3, 5, 5).numpy()}, "x is of type ndarray"),
         ({"stride": 0}, "stride is"),
+        ({"stride": 1.0}, "stride is 1.0"),
         ({"padding": "full"}, "padding is 'full'"),
         ({"padding": -1}, "padding is"),
         ({"layout": "CHWN"}, "layout is 'CHWN'"),

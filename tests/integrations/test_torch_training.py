@@ -253,3 +253,39 @@ def test_a_subclass_keeps_its_own_forward():
 def test_only_modules_can_be_converted():
     with pytest.raises(hal.ArgumentError, match=r"not a torch\.nn\.Module"):
         hal_torch.convert(F.conv2d)
+
+
+LAYERS = {
+    "linear": (lambda: nn.Linear(256, 64), (2, 256, 256)),
+    "layer_norm": (lambda: nn.LayerNorm((4, 256), eps=0.1), (256, 4, 256)),
+    "rms_norm": (lambda: nn.RMSNorm(256), (4, 256, 256)),
+    "group_norm": (lambda: nn.GroupNorm(4, 16, eps=0.1), (4, 16, 64, 64)),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_linear_and_norm_modules_run_on_hal_only_in_large_inference(monkeypatch, name):
+    def runs_on_hal(x):
+        seen.clear()
+        got, expected = converted(x), plain(x)
+        torch.testing.assert_close(got, expected, check_stride=True)
+        assert got.requires_grad == expected.requires_grad
+        return bool(seen)
+
+    seen, real = [], getattr(hal, name)
+    monkeypatch.setattr(hal, name, lambda *args, **kwargs: seen.append(real(*args, **kwargs)))
+    make, shape = LAYERS[name]
+    plain, x = make(), torch.randn(shape)
+    for parameter in plain.parameters():
+        parameter.data.uniform_(-0.1, 0.1)
+    converted = hal_torch.convert(copy.deepcopy(plain))
+    assert not runs_on_hal(x)
+    with torch.inference_mode():
+        assert runs_on_hal(x)
+        assert runs_on_hal(x * 1e-4)  # which shows the epsilon
+        assert not runs_on_hal(x[:1])
+        runs_on_hal(x.mT.contiguous().mT)
+        with torch.autocast("cpu"):
+            assert not runs_on_hal(x)
+        with pytest.raises(RuntimeError):
+            converted(x.reshape(-1, 2))

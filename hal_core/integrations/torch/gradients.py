@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import hal_core as hal
 from hal_core.integrations.torch import operators
 
 _aten = torch.ops.aten
-_Formula = Callable[[Any, Tensor], tuple[Tensor | None, ...]]
 
 
 def _silu_backward(dy: Tensor, x: Tensor) -> Tensor:
@@ -31,40 +28,22 @@ _FROM_OUTPUT: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 _FROM_INPUT: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "silu": _silu_backward,
     "gelu": _aten.gelu_backward,
+    "gelu_tanh": functools.partial(_aten.gelu_backward, approximate="tanh"),
     "hardswish": _aten.hardswish_backward,
 }
 
 
 def register() -> None:
     """Give each operator its formula."""
-    _register(operators.conv, _save_conv, _conv)
-    _register(operators.conv_backward_data, _save_operands, _conv_backward_data)
-    _register(operators.conv_backward_weights, _save_operands, _conv_backward_weights)
-    _register(operators.softmax, _save_result, functools.partial(_softmax, log=False))
-    _register(operators.log_softmax, _save_result, functools.partial(_softmax, log=True))
-    _register(operators.softmax_backward, _save_operands, _softmax_backward)
+    operators.conv.register_gradient(_save_conv, _conv)
+    operators.conv_backward_data.register_gradient(_save_operands, _conv_backward_data)
+    operators.conv_backward_weights.register_gradient(_save_operands, _conv_backward_weights)
+    operators.softmax.register_gradient(_save_result, functools.partial(_softmax, log=False))
+    operators.log_softmax.register_gradient(_save_result, functools.partial(_softmax, log=True))
+    operators.softmax_backward.register_gradient(_save_operands, _softmax_backward)
 
 
-def _register(operator: Any, save: Callable[..., None], formula: _Formula) -> None:
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.options, ctx.arguments = hal.current_options(), len(inputs)
-        save(ctx, inputs, output)
-
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        # Autograd may run this in a thread of its own, which the caller's options do not reach.
-        if ctx.options.entry is None and ctx.options == hal.current_options():
-            found = formula(ctx, gradient)
-        else:
-            # An entry that was forced for one direction does not serve the others.
-            options: Any = {**dataclasses.asdict(ctx.options), "entry": None}
-            with hal.options(**options):
-                found = formula(ctx, gradient)
-        return (*found, *[None] * (ctx.arguments - len(found)))
-
-    operator.register_autograd(backward, setup_context=setup_context)
-
-
-def _save_conv(ctx: Any, inputs: tuple[Any, ...], y: Tensor) -> None:
+def _save_conv(ctx: Any, inputs: Sequence[Any], y: Tensor) -> None:
     x, w, bias, residual, activation, *ctx.geometry = inputs
     ctx.activation = activation and activation.lower()
     ctx.bias_dtype = None if bias is None else bias.dtype
@@ -90,7 +69,7 @@ def _conv(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_operands(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
     ctx.parameters = inputs[2:]
 
@@ -111,7 +90,7 @@ def _conv_backward_weights(ctx: Any, ddw: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-def _save_result(ctx: Any, inputs: tuple[Any, ...], y: Tensor) -> None:
+def _save_result(ctx: Any, inputs: Sequence[Any], y: Tensor) -> None:
     ctx.save_for_backward(y)
     ctx.axis = inputs[1]
 

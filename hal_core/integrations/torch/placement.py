@@ -10,6 +10,9 @@ import numpy as np
 import torch
 
 import hal_core as hal
+from hal_core.contract import BoundedCache
+from hal_core.integrations.torch.routing import stream_identifier
+from hal_core.runtime.tensors.foreign import unordered
 
 _DTYPES = {
     torch.float16: np.dtype(np.float16),
@@ -17,6 +20,7 @@ _DTYPES = {
     torch.float32: np.dtype(np.float32),
     torch.float64: np.dtype(np.float64),
 }
+_checked: BoundedCache[tuple[Any, ...], hal.Tensor] = BoundedCache(4096)
 
 
 def torch_device(device: hal.Device | str | int = "auto") -> torch.device:
@@ -54,16 +58,26 @@ def current_stream(tensor: torch.Tensor) -> hal.Stream:
 def launch(
     operation: Callable[..., hal.Tensor], out: torch.Tensor, *args: Any, **kwargs: Any
 ) -> torch.Tensor:
-    """Queue an operation of hal on torch's tensors, as one of torch's own kernels is queued."""
-    args = tuple(map(_shared, args))
-    kwargs = {name: _shared(value) for name, value in kwargs.items()}
-    stream = _launch_stream(out.device)
+    """Queue an operation of hal on `lent` tensors, as one of torch's own kernels is queued."""
+    kwargs["out"], kwargs["stream"] = lent(out), _launch_stream(out.device)
     if torch.are_deterministic_algorithms_enabled():
         with hal.options(deterministic=True):
-            operation(*args, **kwargs, out=_shared(out), stream=stream)
+            operation(*args, **kwargs)
     else:
-        operation(*args, **kwargs, out=_shared(out), stream=stream)
+        operation(*args, **kwargs)
     return out
+
+
+def lent(tensor: torch.Tensor | None) -> Any:
+    """Return a tensor for one `launch`. Torch's stream alone orders the work on it."""
+    if tensor is None:
+        return None
+    # Torch's allocator hands out the same addresses again, and checking one asks the driver.
+    key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+    known = _checked.get(key)
+    if known is None:
+        known = _checked.put(key, unordered(_shared(tensor)))
+    return unordered(known)
 
 
 def _shared(value: Any) -> Any:
@@ -83,21 +97,33 @@ def _shared(value: Any) -> Any:
 
 
 def _launch_stream(place: torch.device) -> hal.Stream:
+    return _stream_finder(place)()
+
+
+@functools.cache
+def _stream_finder(place: torch.device) -> Callable[[], hal.Stream]:
     device = _hal_device(place)
     if not device.info.is_accelerator:
-        return device.default_stream
+        default = device.default_stream
+        return lambda: default
     module = torch.get_device_module(place)
-    if getattr(module, "is_current_stream_capturing", bool)():
-        raise hal.CaptureError(
-            "hal's operators cannot be part of a graph that PyTorch captures. Run them outside "
-            "it, or capture hal's own operations with `stream.capture()`."
-        )
-    return _borrowed(device, module.current_stream(place))
+    is_capturing = getattr(module, "is_current_stream_capturing", bool)
+    identify, index = stream_identifier(place), device.info.index
+    borrowed: BoundedCache[object, hal.Stream] = BoundedCache(64)
 
+    def find() -> hal.Stream:
+        if is_capturing():
+            raise hal.CaptureError(
+                "hal's operators cannot be part of a graph that PyTorch captures. Run them outside "
+                "it, or capture hal's own operations with `stream.capture()`."
+            )
+        key = identify(index)
+        stream = borrowed.get(key)
+        if stream is None:
+            stream = borrowed.put(key, device.borrow_stream(module.current_stream(index)))
+        return stream
 
-@functools.lru_cache(maxsize=64)
-def _borrowed(device: hal.Device, stream: object) -> hal.Stream:
-    return device.borrow_stream(stream)
+    return find
 
 
 @functools.cache
