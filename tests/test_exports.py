@@ -35,7 +35,7 @@ CONTRACT = """
     ProcessInfo Run SoftmaxProblem TensorSpec UnsupportedError Validity WaitTimeoutError
     cache_directory cached_code ceil_div channels_last_order dense_strides hookimpl pad_down pad_up
     write_cache_file
-    Call DECOMPOSED Form Operation Place Rewrite Role Steps
+    Call DECOMPOSED DeferredEntries Form Operation Place Rewrite Role Steps
     AttentionProblem ConcatProblem Expression GatherProblem GroupNormProblem LinearProblem
     MapProblem Node NormProblem NumberSpec PadProblem ReduceProblem Reduction ResizeProblem
     ScanProblem ScatterProblem Value VarianceProblem

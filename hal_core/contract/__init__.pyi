@@ -16,6 +16,7 @@ from .devices import (
 from .entries import (
     DECOMPOSED as DECOMPOSED,
     LAST_RESORT as LAST_RESORT,
+    DeferredEntries as DeferredEntries,
     Entry as Entry,
     Packing as Packing,
     Run as Run,

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
+
+from hal_core.contract.errors import UnsupportedError
 
 Run: TypeAlias = Callable[[Any, Sequence[Any], Any], None]
 """`run(stream, buffers, workspace)` queues the work on a NativeStream of the problem's device.
@@ -59,3 +61,26 @@ class Entry:
     """It rounds float32 operands to fewer bits, as TF32 does."""
     transform: bool = False
     """It uses Winograd or FFT, so errors and NaN spread beyond their windows."""
+
+
+def _unlisted() -> Run:
+    raise UnsupportedError("Deferred entries must be listed before one of them is built.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeferredEntries(Entry):
+    """Stands for entries that are slow to list, such as a library's. None may outrank it.
+
+    They are listed only if no entry above will do, or for tuning and `hal.plan`.
+    """
+
+    find: Callable[[], Iterable[Entry]]
+    """Lists them, with the device active, and may be called again. It may defer some in turn."""
+    name: str = "deferred"
+    build: Callable[[], Run] = _unlisted
+
+
+def undeferred(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Yield the entries, and in the place of deferred ones those that they stand for."""
+    for entry in entries:
+        yield from undeferred(entry.find()) if isinstance(entry, DeferredEntries) else [entry]

@@ -172,7 +172,7 @@ class Plugin:
         if problem.contract_version > self.info.contract_version:
             return []
         return [
-            replace(entry, name=f"{self.name}:{entry.name}")
+            self._named(entry)
             for hook in filter(None, ("hal_entries", problem.version_1_hook))
             for entry in self._listed(hook, contract.Entry, context=context, problem=problem)
         ]
@@ -185,6 +185,12 @@ class Plugin:
             raise PluginError(f"Plugin {self.name} must give each operation its own identifier.")
         renamed = [replace(one, name=f"{self.name}:{one.name}") for one in defined]
         return {one.name: one for one in renamed}
+
+    def _named(self, entry: contract.Entry) -> contract.Entry:
+        name = f"{self.name}:{entry.name}"
+        if isinstance(entry, contract.DeferredEntries):
+            return replace(entry, name=name, find=lambda: map(self._named, entry.find()))
+        return replace(entry, name=name)
 
     def _enumerate(self) -> tuple[DeviceInfo, ...]:
         found = self._listed("hal_enumerate_devices", DeviceInfo)

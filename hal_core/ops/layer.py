@@ -138,7 +138,7 @@ class Conv:
             ArgumentError: As a call would.
             UnsupportedError: As a call would.
         """
-        found: Plan = self(x, residual, out=out, stream=PLAN_ONLY).plan  # type: ignore[attr-defined]
+        found: Plan = self(x, residual, out=out, stream=PLAN_ONLY).whole_plan()  # type: ignore[attr-defined]
         return found
 
     def __repr__(self) -> str:

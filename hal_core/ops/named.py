@@ -79,5 +79,5 @@ def plan(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
         or "out" not in inspect.signature(operation).parameters
     ):
         raise ArgumentError(f"plan: {operation!r} is not an operation of hal, or a `hal.Conv`.")
-    found: Plan = operation(*args, **{**kwargs, "stream": PLAN_ONLY}).plan
+    found: Plan = operation(*args, **{**kwargs, "stream": PLAN_ONLY}).whole_plan()
     return found

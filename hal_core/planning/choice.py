@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
 
 from hal_core.contract import Form, Options, UnsupportedError
 from hal_core.discovery.lookup import INSTALL_ADVICE
@@ -42,6 +43,7 @@ def prepare(
     search = Search(outputs[0].device, form, options)
     search.forecasts = shown
     chosen, reason = _choose(search)
+    on_host = []
     if chosen is None and (options.host_fallback or once) and options.entry is None:
         chosen = Search(search.device, form, options, on_host=True).best()
         reason = "no entry can do it, and host_fallback is on"
@@ -49,7 +51,7 @@ def prepare(
             fallback.warn_once(search.device, name)
         if chosen is not None:
             chosen.entry = replace(chosen.entry, name=fallback.NAME)
-            search.seen.append(chosen)
+            on_host.append(chosen)
     if chosen is None or chosen.run is None:
         raise _refusal(name, search)
     entry, packer = chosen.entry, None
@@ -61,12 +63,14 @@ def prepare(
         entry=entry.name,
         workspace_bytes=entry.workspace_bytes,
         reason=reason,
-        candidates=tuple(candidate.describe() for candidate in search.seen),
+        candidates=tuple(candidate.describe() for candidate in search.seen + on_host),
         problem=search.problem,
     )
-    return Prepared(
-        plan, Step(name, entry.name, chosen.run, entry.workspace_bytes), outputs, packer
-    )
+    step = Step(name, entry.name, chosen.run, entry.workspace_bytes)
+    all_candidates = None
+    if search.has_deferred:
+        all_candidates = cache(lambda: tuple(one.describe() for one in search.seen_and_deferred()))
+    return Prepared(plan, step, outputs, packer, all_candidates=all_candidates)
 
 
 def _choose(search: Search) -> tuple[EntryCandidate | None, str]:

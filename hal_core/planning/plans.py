@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -91,9 +91,16 @@ class Prepared:
     """The work that packed one of them."""
     sequences: Sequence[tuple[int, Any]] = ()
     """The parameters that are tuples, with their places."""
+    all_candidates: Callable[[], tuple[Candidate, ...]] | None = None
+    """Lists the plan's candidates and those that a plugin deferred, if there are any."""
 
     def __post_init__(self) -> None:
         self.only_output = self.outputs[0] if self.step and len(self.outputs) == 1 else None
+
+    def whole_plan(self) -> Plan:
+        """Return the plan as users see it."""
+        listed = self.all_candidates
+        return replace(self.plan, candidates=listed()) if listed else self.plan
 
 
 class PlanCache(BoundedCache[tuple[Any, ...], Prepared]):

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 
 from hal_core import contract
@@ -37,6 +37,8 @@ class EntryCandidate:
     pack: Run | None = None
     recompose: Callable[[], Entry] | None = None
     """Makes the entry again of parts that are known to build, where it is only a forecast."""
+    find: Callable[[], list[EntryCandidate]] | None = None
+    """Lists the candidates that it merely stands for."""
 
     def describe(self) -> Candidate:
         """Return it as users see it."""
@@ -59,7 +61,6 @@ class Search:
         self.problem = form.problem and replace(form.problem, options=options)
         self.form = replace(form, problem=self.problem)
         self.options = options
-        self.seen: list[EntryCandidate] = []
         self.excluded: dict[str, str] = {}
         """Names that are not to be used, with the reasons. Set it before the search begins."""
         self.declined: dict[str, str] = {}
@@ -74,11 +75,25 @@ class Search:
         self._asked: set[Problem] = set()
         self._parts: dict[object, Search] = {}
 
+    @property
+    def seen(self) -> list[EntryCandidate]:
+        """The candidates that have been listed so far."""
+        return [one for _, group in self._found for one in group if one.find is None]
+
+    @property
+    def has_deferred(self) -> bool:
+        """Some candidates were never listed, since better ones were enough."""
+        return any(one.find for _, group in self._found for one in group)
+
+    def seen_and_deferred(self) -> list[EntryCandidate]:
+        """Return both kinds. This changes nothing, so threads may ask at once."""
+        return [one for _, group in self._found for one in _listing(list(group))]
+
     def best(self, accept: Callable[[EntryCandidate], bool] | None = None) -> EntryCandidate | None:
         """Return the default choice, built. One of negative rank is taken if no other will do."""
         accept = accept or self.build
         for _, group in self._groups():
-            for candidate in group:
+            for candidate in _listing(group):
                 if candidate.entry.rank >= 0 and accept(candidate):
                     return candidate
         return next(filter(accept, sorted(self.seen, key=lambda one: -one.entry.rank)), None)
@@ -86,7 +101,7 @@ class Search:
     def named(self, name: str) -> EntryCandidate | None:
         """Return the candidate of this name, or else one composed around that entry."""
         for _, group in self._groups():
-            for candidate in group:
+            for candidate in _listing(group):
                 if f"{candidate.entry.name}+".startswith(f"{name}+") and self.build(candidate):
                     return candidate
         return None
@@ -97,7 +112,7 @@ class Search:
         for chain, _ in self._groups():
             if _cost(chain) >= _COPY_COST:
                 break
-        return [candidate for candidate in self.seen if self.build(candidate)]
+        return [one for _, group in self._found for one in _listing(group) if self.build(one)]
 
     def build(self, candidate: EntryCandidate) -> bool:
         """Build a candidate unless it is excluded, which a failure makes it."""
@@ -134,7 +149,6 @@ class Search:
         for chain in self._chains:
             group = self._candidates(chain)
             self._found.append((chain, group))
-            self.seen += group
             yield chain, group
 
     def _all_chains(self, problem: Problem) -> Iterator[Chain]:
@@ -175,9 +189,7 @@ class Search:
             [host_entry(inner)] if self._on_host else offered(self.device, inner, self.declined)
         )
         taken = {one.entry.name for one in self.seen if _cost(chain) and not one.excluded}
-        # A last resort that already takes the problem gains nothing from copies around it.
-        offers = [entry for entry in offers if entry.rank >= 0 or entry.name not in taken]
-        found = [self._composed(forms, entry, self._pick) for entry in offers]
+        found = self._from_offers(offers, list(forms), taken)
         # Its steps take any layout, so only a split can help it.
         if inner.decompose and not _cost(chain) and not self._on_host:
             forms.append(
@@ -189,6 +201,24 @@ class Search:
             found.append(self._composed(forms if self.forecasts else unseen, None, pick))
             found[-1].recompose = functools.partial(self._assemble, forms, None, self._pick)
         return sorted(found, key=lambda candidate: -candidate.entry.rank)
+
+    def _from_offers(
+        self, offers: Iterable[Entry], forms: list[Form], taken: set[str]
+    ) -> list[EntryCandidate]:
+        def find(deferred: contract.DeferredEntries) -> list[EntryCandidate]:
+            entries: list[Entry] = []
+            with _excluding(EntryCandidate(deferred), "listing"), self.device.active():
+                entries += deferred.find()
+            return self._from_offers(entries, forms, taken)
+
+        return [
+            EntryCandidate(entry, find=functools.partial(find, entry))
+            if isinstance(entry, contract.DeferredEntries)
+            else self._composed(forms, entry, self._pick)
+            for entry in offers
+            # A last resort that already takes the problem gains nothing from copies around it.
+            if entry.rank >= 0 or entry.name not in taken
+        ]
 
     def _composed(self, forms: list[Form], entry: Entry | None, pick: Pick) -> EntryCandidate:
         candidate = EntryCandidate(entry or compose(Form(None, name=forms[-1].name), None, pick))
@@ -220,6 +250,17 @@ class Search:
             self.met_workspace_limit = True
             return f"its workspace of {entry.workspace_bytes} bytes is over the limit of {limit}"
         return self.excluded.get(entry.name)
+
+
+def _listing(group: list[EntryCandidate]) -> Iterator[EntryCandidate]:
+    """Yield a group, best first. Deferred candidates join it as they are reached."""
+    place = 0
+    while place < len(group):
+        if find := group[place].find:
+            group[place:] = sorted(find() + group[place + 1 :], key=lambda one: -one.entry.rank)
+        else:
+            yield group[place]
+            place += 1
 
 
 def _cost(chain: Chain) -> float:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import hal_core as hal
-from hal_core.contract import LAST_RESORT, Entry, Packing
+from hal_core.contract import LAST_RESORT, DeferredEntries, Entry, Packing
 
 MIB = 1 << 20
 
@@ -38,8 +38,59 @@ def test_hooks_run_once_and_only_the_chosen_entry_is_built(add_plugin, entry, op
 
 
 @pytest.mark.parametrize(
+    ("options", "chosen", "listed"),
+    [
+        ({}, "p:own", []),
+        ({"deterministic": True}, "p:first", ["first"]),
+        ({"entry": "p:rest"}, "p:rest", ["first", "rest"]),
+    ],
+)
+def test_deferred_entries_are_listed_only_as_far_as_needed(
+    add_plugin, entry, operands, options, chosen, listed
+):
+    asked = []
+
+    def entries(problem):
+        def first():
+            asked.append("first")
+            return [entry(problem, "first", rank=8), DeferredEntries(rank=7, find=rest)]
+
+        def rest():
+            asked.append("rest")
+            return [entry(problem, "rest", rank=5)]
+
+        own = entry(problem, "own", rank=9, deterministic=False), entry(problem, "low", rank=6)
+        return [*own, DeferredEntries(rank=8, find=first)]
+
+    add_plugin("p", hal_conv_entries=entries)
+    with hal.options(**options):
+        assert hal.conv(*operands).numpy().ravel().tolist() == [4] * 12
+        assert asked == listed
+        plan = hal.plan(hal.conv, *operands)
+    assert plan.entry == chosen
+    assert [c.name for c in plan.candidates[:4]] == ["p:own", "p:first", "p:low", "p:rest"]
+
+
+def test_tuning_times_deferred_entries(add_plugin, entry, operands):
+    def entries(problem):
+        later = DeferredEntries(rank=1, find=lambda: [entry(problem, "later", rank=1)])
+        return [entry(problem, "own", rank=9), later]
+
+    add_plugin("p", hal_conv_entries=entries)
+    with hal.options(tune=True):
+        assert {c.name for c in hal.plan(hal.conv, *operands).candidates if c.seconds} >= {
+            "p:later"
+        }
+
+
+@pytest.mark.parametrize(
     "hook",
-    [lambda: 1 / 0, lambda: "no list", lambda: [Entry(name="e", rank=9, build=lambda: 1 / 0)]],
+    [
+        lambda: 1 / 0,
+        lambda: "no list",
+        lambda: [Entry(name="e", rank=9, build=lambda: 1 / 0)],
+        lambda: [DeferredEntries(rank=9, find=lambda: 1 / 0)],
+    ],
 )
 def test_a_plugin_that_raises_is_skipped_with_a_warning(add_plugin, operands, hook):
     add_plugin("bad", hal_conv_entries=hook)

@@ -8,6 +8,7 @@ from typing import Any
 
 from hal_core import contract
 from hal_core.contract import BoundedCache, ElementwiseKind, ElementwiseProblem, Entry, Problem
+from hal_core.contract.entries import undeferred
 from hal_core.contract.toolkit import merge_axes
 from hal_core.discovery.registry import registry
 from hal_core.runtime.engine.device_state import DeviceState
@@ -49,7 +50,9 @@ def _build_copy(source: Layout, destination: Layout) -> Step | None:
     a, y = merge_axes([source.spec, destination.spec])
     problem = ElementwiseProblem(kind=ElementwiseKind.COPY, a=a, y=y)
     # A plain copy needs no kernel, so nothing is compiled for it.
-    for entry in _plain_copy(problem) or offered(source.device, problem, {}):
+    with source.device.active():
+        entries = _plain_copy(problem) or list(undeferred(offered(source.device, problem, {})))
+    for entry in entries:
         try:
             with source.device.active():
                 return Step("copy", entry.name, entry.build(), entry.workspace_bytes)

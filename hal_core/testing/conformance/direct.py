@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hal_core.contract import Buffer, Entry, Problem, Run, UnsupportedError, pad_up
+from hal_core.contract.entries import undeferred
 from hal_core.contract.reference import Array
 from hal_core.discovery.registry import registry
 from hal_core.testing.conformance.cases import Case
@@ -24,7 +25,7 @@ def offered_entries(rig: Rig, problem: Problem) -> list[Entry]:
     found: list[Entry] = []
     for plugin in registry().plugins:
         with contextlib.suppress(UnsupportedError):
-            found += plugin.entries(rig.context, problem)
+            found += undeferred(plugin.entries(rig.context, problem))
     names = [entry.name for entry in found]
     require(len(set(names)) == len(names), f"two entries share a name: {', '.join(names)}")
     options = problem.options
