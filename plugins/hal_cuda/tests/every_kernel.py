@@ -40,14 +40,15 @@ def exact(shape, dtype):
 
 def check(expected, operation, *args, out=None, **options):
     options["out"] = exact(expected.shape, args[0].dtype) if out is None else out
+    spoiled = 99 if options["out"].dtype.kind == "i" else np.nan
     for candidate in hal.plan(operation, *args, **options).candidates:
         if candidate.name.startswith(("cuda:cudnn", "cuda:cublas", "core:")):
             continue
-        options["out"].copy_from(np.full(expected.shape, np.nan, options["out"].dtype))
+        options["out"].copy_from(np.full(expected.shape, spoiled, options["out"].dtype))
         with hal.options(entry=candidate.name):
             result = operation(*args, **options).numpy()
         error = reference.relative_error(result, expected)
-        assert error <= reference.TOLERANCE[result.dtype.name], (candidate.name, args, error)
+        assert error <= reference.TOLERANCE.get(result.dtype.name, 0), (candidate.name, args, error)
         seen.add(candidate.name.removeprefix("cuda:"))
 
 
@@ -123,6 +124,17 @@ def layers(dtype):
     check(expected, hal.attention, q, k, v, scale=1 / 8, causal=True)
 
 
+def integers(shape, filters, taps, groups=1, w_zero=0):
+    x, w = exact(shape, np.int8), exact((filters, taps, taps, shape[-1] // groups), np.int8)
+    plain = {"stride": (1, 1), "padding": ((taps // 2,) * 2,) * 2, "dilation": (1, 1)}
+    xs, ws = (np.moveaxis(tensor.numpy().astype(int), -1, 1) for tensor in (x, w))
+    sums = np.moveaxis(reference.conv(xs - 1, ws - w_zero, groups=groups, **plain), 1, -1)
+    scales = {"x_scale": 0.5, "w_scale": 0.25, "y_scale": 1.0}
+    plain["quantization"] = hal.Quantization(x_zero=1, w_zero=w_zero, **scales)
+    expected = np.clip(np.round(sums / 8), -128, 127)
+    check(expected, hal.conv, x, w, groups=groups, layout="channels_last", **plain)
+
+
 if len(sys.argv) > 1:
     imitate(tuple(map(int, sys.argv[1].split("."))))
 device = hal.device("cuda")
@@ -132,6 +144,11 @@ convolutions((1, 7, 9, 44), 72, 3, np.float32)
 convolutions((3, 47, 45, 20), 104, 1, np.float32)
 convolutions((2, 21, 37, 3), 40, 5, np.float16, stride=2)
 convolutions((2, 9, 11, 24), 24, 3, hal.bfloat16, groups=24)
+convolutions((3, 1, 1, 70), 13, 1, np.float16)
+integers((1, 7, 9, 112), 40, 3)
+integers((1, 7, 9, 48), 24, 1, w_zero=-1)
+integers((2, 11, 19, 3), 40, 3)
+integers((2, 9, 11, 12), 12, 3, groups=12)
 softmaxes((5, 1001), np.float32)
 softmaxes((2, 40008), np.float16)
 softmaxes((3, 150, 22), hal.bfloat16)

@@ -13,6 +13,7 @@ from hal_cuda import compiler, libraries
 from hal_cuda.entries import (
     attention,
     conv_depthwise,
+    conv_dots,
     conv_few_channels,
     conv_plain,
     conv_tiled,
@@ -114,13 +115,31 @@ def kernels_for(capability):
         yield conv_plain.plain_kernel(
             contract.ConvProblem(direction=way, padding=((0, 0),) * 2, **shapes)
         )
-    yield conv_depthwise.depthwise_kernel(conv(32, groups=32), 1, 2, 4)
+    yield conv_depthwise.depthwise_kernel(gpu, conv(32, groups=32), 1, 2, 4)
     if capability >= (8, 0):
         yield conv_few_channels.few_channels_kernel(conv(3), 1)
         tiling = conv_tiled.Tiling(64, 32, 128, 3, 2 if gpu.has_clusters else 1, hopper)
         yield conv_tiled.tiled_kernel(gpu, conv(64), tiling)
         floats = conv(64, dtype="float32")
         yield conv_tiled.tiled_kernel(gpu, floats, tiling._replace(warp_groups=False))
+
+
+def integer_kernels(capability):
+    gpu = SimpleNamespace(multiprocessors=100, max_shared_bytes=99 << 10)
+    number, image = contract.NumberSpec(dtype=np.dtype("float32")), spec(1, 32, 8, 8, dtype="uint8")
+    problem = contract.QuantizedConvProblem(
+        **dict.fromkeys(("x", "residual", "y"), image),
+        **dict.fromkeys(("x_scale", "w_scale", "y_scale", "residual_scale"), number),
+        w=spec(32, 32, 1, 1, dtype="int8"),
+        x_zero=spec(dtype="uint8"),
+        w_zero=spec(32, dtype="int8"),
+        stride=(1, 1),
+        padding=((0, 0), (0, 0)),
+        dilation=(1, 1),
+    )
+    yield conv_dots.dots_kernel(gpu, problem)
+    if capability >= (8, 0):
+        yield conv_tiled.tiled_kernel(gpu, problem, conv_tiled.Tiling(64, 32, 128, 3))
 
 
 def operation_kernels(capability):
@@ -192,7 +211,8 @@ def test_a_missing_header_comes_with_the_wheels_for_this_compiler(version):
 def test_every_kernel_compiles_for_each_generation(version, capability):
     if capability >= (10, 0) and version.startswith("12."):
         pytest.skip("needs NVRTC 13")
-    for kernel in (*kernels_for(capability), *operation_kernels(capability)):
+    kinds = kernels_for, integer_kernels, operation_kernels
+    for kernel in (kernel for kind in kinds for kernel in kind(capability)):
         cubin = compiler.compile_source(kernel.source(), kernel.file, compiler_options(capability))
         assert cubin.startswith(b"\x7fELF")
         assert (kernel.function or kernel.file).encode() in cubin

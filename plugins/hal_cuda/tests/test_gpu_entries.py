@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 
 EVERY_KERNEL = [sys.executable, str(Path(__file__).with_name("every_kernel.py"))]
 FAMILIES = "depthwise elementwise plain pool softmax_rows softmax_columns softmax_split transpose"
-FAMILIES += " map reduce_split scan_split gather scatter_atomic norm attention_plain"
+FAMILIES += " map reduce_split scan_split gather scatter_atomic norm attention_plain dots"
 PADDED = {"stride": (1, 1), "padding": ((1, 1), (1, 1)), "dilation": (1, 1)}
 
 

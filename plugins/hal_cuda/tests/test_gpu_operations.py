@@ -47,8 +47,8 @@ def test_a_map_takes_any_length_alignment_and_stride_with_one_kernel(gpu, dtype,
 
 
 @pytest.mark.parametrize("dtype", ["float16", hal.bfloat16])
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh"])
-def test_gelu_of_every_half_precision_number_is_within_one_step(gpu, dtype, activation):
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu", "sigmoid"])
+def test_activations_of_every_half_precision_number_are_within_one_step(gpu, dtype, activation):
     x = np.arange(2**16, dtype="uint16").view(dtype)
     result = hal.activate(gpu.tensor(x), activation).numpy().astype(float)
     with np.errstate(invalid="ignore"):
@@ -67,6 +67,8 @@ SHAPES = [
     ((100_003, 3), 0),
     ((3, 100_003), 0),
     ((7, 301, 5, 24), 1),
+    ((37, 197, 768), 1),
+    ((3, 49, 2048), 1),
 ]
 
 
@@ -197,9 +199,132 @@ def test_attention_with_masks_that_hide_whole_rows(gpu, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_attention_needs_no_memory_for_its_scores(gpu, dtype):
-    q = gpu.empty((1, 8, 40_960, 64), dtype)
-    assert hal.plan(hal.attention, q, q, q, causal=True).workspace_bytes == 0
+def test_attention_at_ten_times_the_length_takes_ten_times_the_memory(python, dtype):
+    result = python(
+        f"""
+        import hal_core as hal
+        gpu = hal.device("cuda")
+        for length in (2048, 20480):
+            q, k, v = (gpu.ones((1, 8, length, 64), "{dtype}") for _ in range(3))
+            assert hal.attention(q, k, v, causal=True)[0, -1, -1, -1].item() == 1
+            print(gpu.memory_stats().peak_in_use)
+            del q, k, v
+        """
+    )
+    assert result.returncode == 0, result.stderr
+    short, long = map(int, result.stdout.split())
+    assert 9 <= long / short <= 11
+
+
+def test_attention_takes_slices_of_one_buffer_and_writes_heads_side_by_side(gpu):
+    host = normal(2, 197, 3, 4, 64, dtype="float16")
+    q, k, v = gpu.tensor(host).transpose(2, 0, 3, 1, 4)
+    out = gpu.empty((2, 197, 4, 64), "float16").transpose(0, 2, 1, 3)
+    plan = hal.plan(hal.attention, q, k, v, out=out)
+    assert plan.entry.startswith("cuda:attention_tiled") and plan.workspace_bytes == 0
+    check(gpu, attended(*host.transpose(2, 0, 3, 1, 4)), hal.attention, q, k, v, out=out)
+
+
+@pytest.mark.parametrize(
+    ("channels", "taps", "groups", "kernel"),
+    [(48, 3, 1, "tiled"), (48, 1, 1, "tiled"), (3, 3, 1, "few"), (40, 3, 40, "depthwise")],
+)
+@pytest.mark.parametrize("bias_type", ["float16", "float32"])
+def test_convolutions_read_and_write_ranges_of_channels_in_place(
+    gpu, channels, taps, groups, kernel, bias_type
+):
+    x, addend = (normal(3, 29, 31, width, dtype="float16") for width in (72, 64))
+    w, bias = (
+        normal(40, taps, taps, channels // groups, dtype="float16"),
+        normal(40, dtype=bias_type),
+    )
+    geometry = {"stride": (1, 1), "padding": ((taps // 2,) * 2,) * 2, "dilation": (1, 1)}
+    geometry |= {"groups": groups, "activation": "relu"}
+    given = x[..., 8 : 8 + channels], w, addend[..., 16:56]
+    xs, ws, addends = (np.moveaxis(each, -1, 1) for each in given)
+    expected = np.moveaxis(reference.conv(xs, ws, bias, residual=addends, **geometry), 1, -1)
+    whole = gpu.zeros((3, 29, 31, 96), "float16")
+    args = gpu.tensor(x)[..., 8 : 8 + channels], gpu.tensor(w), gpu.tensor(bias)
+    options = {"residual": gpu.tensor(addend)[..., 16:56], "out": whole[..., 32:72], **geometry}
+    entry = hal.plan(hal.conv, *args, layout="channels_last", **options).entry
+    assert kernel in entry and "+" not in entry
+    check(gpu, expected, hal.conv, *args, layout="channels_last", **options)
+    assert not np.delete(whole.numpy(), np.s_[32:72], -1).any()
+
+
+@pytest.mark.parametrize("dtype", ["float16", hal.bfloat16])
+def test_products_that_overlap_keep_their_buffers(gpu, dtype):
+    if gpu.info.capability != (9, 0):
+        pytest.skip("needs products by groups of warps")
+    x, w = whole(1500, 1000, dtype=dtype), whole(1016, 1000, dtype=dtype)
+    seen = check(gpu, x.astype(float) @ w.astype(float).T, hal.linear, x, w)
+    seen |= check(gpu, x[:800].astype(float) @ w.astype(float).T, hal.linear, x[:800], w)
+    assert seen >= {"tiled_64x64x6", "tiled_128x128x5", "tiled_128x256x4"}
+
+
+@pytest.mark.parametrize(("taps", "stride", "width"), [(7, 1, 27), (5, 2, 16), (3, 2, 27)])
+def test_depthwise_windows_of_each_size(gpu, taps, stride, width):
+    x, w = normal(3, 27, width, 24, dtype="float16"), normal(24, taps, taps, 1, dtype="float16")
+    options = {"stride": (stride,) * 2, "padding": ((taps // 2,) * 2,) * 2, "dilation": (1, 1)}
+    options |= {"groups": 24, "activation": "silu"}
+    expected = reference.conv(np.moveaxis(x, -1, 1), np.moveaxis(w, -1, 1), **options)
+    check(gpu, np.moveaxis(expected, 1, -1), hal.conv, x, w, layout="channels_last", **options)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_small_products_of_any_size_need_no_library(gpu, dtype):
+    for rows, inputs, outputs in ((1, 2048, 1000), (5, 6, 144), (64, 1152, 10), (3, 1, 1)):
+        x, w = normal(rows, inputs, dtype=dtype), normal(outputs, inputs, dtype=dtype) / 8
+        bias = normal(outputs, dtype=dtype)
+        expected = reference.activate(x.astype(float) @ w.astype(float).T + bias, "silu")
+        assert "dots" in check(gpu, expected, hal.linear, x, w, bias, activation="silu")
+
+
+def test_linear_and_attention_are_right_without_nvidias_libraries(python):
+    result = python(
+        """
+        import numpy as np, hal_core as hal
+        from cuda import pathfinder
+
+        def load(name, load=pathfinder.load_nvidia_dynamic_lib):
+            if name in ("cudnn", "cublasLt"):
+                raise pathfinder.DynamicLibNotFoundError(name)
+            return load(name)
+
+        pathfinder.load_nvidia_dynamic_lib = load
+        gpu, random = hal.device("cuda"), np.random.default_rng(0)
+        for tune in (False, True):
+            for dtype, size in (("float16", 512), ("float32", 515)):
+                x = random.integers(-1, 2, (1200, size)).astype(dtype)
+                q, v = np.zeros((1, 2, 128, 64), dtype), x[:256, :64].reshape(1, 2, 128, 64)
+                with hal.options(tune=tune):
+                    y = hal.linear(gpu.tensor(x), gpu.tensor(x), activation="relu").numpy()
+                    means = hal.attention(*map(gpu.tensor, (q, q, v))).numpy()
+                assert (y == np.maximum(x.astype(float) @ x.astype(float).T, 0)).all()
+                assert np.allclose(means, v.mean(2, keepdims=True), atol=1e-3)
+        """
+    )
+    assert result.returncode == 0, result.stderr
+    assert "cublasLt was not found" in result.stderr
+
+
+def test_no_library_is_loaded_where_our_kernels_come_first(python, tmp_path):
+    result = python(
+        """
+        import hal_core as hal
+        from hal_cuda import libraries
+
+        asked, load = set(), libraries.load
+        libraries.load = lambda name: asked.add(name) or load(name)
+        gpu = hal.device("cuda")
+        x, w = gpu.ones((1, 1, 1, 96), "float16"), gpu.ones((4, 1, 1, 96), "float16")
+        print(hal.conv(x, w, layout="channels_last").numpy().max(), asked - {"nvrtc"})
+        plan = hal.plan(hal.conv, x, w, layout="channels_last")
+        print(any("cudnn" in candidate.name for candidate in plan.candidates))
+        """,
+        HAL_CACHE_DIR=str(tmp_path),
+    )
+    assert result.stdout == "96.0 set()\nTrue\n", result.stderr
 
 
 def test_tuning_may_choose_cudnn_for_attention_but_the_default_is_ours(gpu):

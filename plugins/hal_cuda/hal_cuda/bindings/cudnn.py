@@ -223,7 +223,8 @@ class Descriptor:
 
     def children(self, attribute: Attribute, kind: Kind, most: int) -> list[Descriptor]:
         """Return up to `most` of the descriptors that an attribute holds."""
-        counted = attribute is Attribute.HEURISTICS_RESULTS
+        # Counting runs the heuristic once more, which pays only if it saves many descriptors.
+        counted = attribute is Attribute.HEURISTICS_RESULTS and most > 8
         count = min(most, self._get(attribute, 0, None)) if counted else most
         found = [Descriptor(kind) for _ in range(count)]
         if not found:

@@ -9,13 +9,13 @@ from hal_core.contract import ConvProblem, Direction, Entry
 from hal_cuda.entries import (
     conv_cudnn,
     conv_depthwise,
+    conv_dots,
     conv_few_channels,
     conv_plain,
     conv_pointwise,
     conv_tiled,
 )
 from hal_cuda.entries.geometry import widened_conv
-from hal_cuda.entries.vendor import if_installed
 
 if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
@@ -29,7 +29,8 @@ def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
         return
     if problem.direction is Direction.FORWARD and len(problem.stride) == 2:
         yield from conv_depthwise.entries(context, problem)
+        yield from conv_dots.entries(context, problem)
         yield from conv_few_channels.entries(context, problem)
         yield from conv_tiled.entries(context, problem)
-    yield from if_installed(conv_cudnn.entries(context, problem))
-    yield from if_installed(conv_pointwise.entries(context, problem))
+    yield from conv_cudnn.entries(context, problem)
+    yield from conv_pointwise.entries(context, problem)

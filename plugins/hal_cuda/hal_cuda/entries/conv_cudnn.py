@@ -24,7 +24,7 @@ from hal_cuda.bindings.cudnn import Heuristics, Note
 from hal_cuda.entries.cudnn_check import build_checked
 from hal_cuda.entries.cudnn_graph import Engine, Graph
 from hal_cuda.entries.elementwise import weight_packing, with_epilogue
-from hal_cuda.entries.vendor import FIRST_CHOICE, UNFUSED
+from hal_cuda.entries.vendor import FIRST_CHOICE, UNFUSED, deferred
 
 if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
@@ -52,20 +52,28 @@ def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
         problem = replace(problem, w=replace(problem.w, strides=strides, alignment=MAX_ALIGNMENT))
     problem = replace(problem, padding=tuple((before, before) for before, _ in problem.padding))
     bare = replace(problem, bias=None, residual=None, activation=None)
-    with context.planning:
-        if problem == bare:
-            ranked = {FIRST_CHOICE: _offer(context, bare, order, _MOST_ENGINES)}
-        else:
-            fusable = _can_fuse(problem, order)
-            fused = _offer(context, problem, order, _MOST_ENGINES, fused=True) if fusable else []
-            most = _MOST_BESIDE_FUSED if len(fused) > 2 else _MOST_ENGINES
-            unfused = [
-                _then_epilogue(context, problem, e) for e in _offer(context, bare, order, most)
-            ]
-            ranked = {FIRST_CHOICE: fused, UNFUSED: unfused}
-    for rank, found in ranked.items():
-        for place, entry in enumerate(found):
-            yield replace(entry, rank=rank - place, packing=packing)
+    is_whole = problem == bare or _can_fuse(problem, order)
+
+    def planned(most: int) -> list[Entry]:
+        with context.planning:
+            whole = _offer(context, problem, order, most, fused=problem != bare) if is_whole else []
+            unfused = []
+            if problem != bare and not len(whole) == most == 1:
+                found = _offer(context, bare, order, _MOST_BESIDE_FUSED if len(whole) > 2 else most)
+                unfused = [_then_epilogue(context, problem, entry) for entry in found]
+        return [
+            replace(entry, rank=rank - place, packing=packing)
+            for rank, found in ((FIRST_CHOICE, whole), (UNFUSED, unfused))
+            for place, entry in enumerate(found)
+        ]
+
+    def first_then_others() -> Iterator[Entry]:
+        # Each engine's plan takes milliseconds to make, and the first is nearly always used.
+        for first in planned(1):
+            yield first
+            yield deferred(first.rank - 1, lambda: planned(_MOST_ENGINES)[1:])
+
+    yield deferred(FIRST_CHOICE if is_whole else UNFUSED, first_then_others)
 
 
 def _offer(

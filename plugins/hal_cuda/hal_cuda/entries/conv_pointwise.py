@@ -11,7 +11,7 @@ from hal_core.contract import ConvProblem, Direction, Entry, MatmulProblem, Tens
 from hal_cuda.entries import matmul_cublas
 from hal_cuda.entries.elementwise import with_epilogue
 from hal_cuda.entries.geometry import is_pointwise
-from hal_cuda.entries.vendor import FIRST_CHOICE
+from hal_cuda.entries.vendor import FIRST_CHOICE, deferred
 
 if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
@@ -36,6 +36,12 @@ def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
     # Without tensor cores cuDNN takes half as long again, even though it fuses the epilogue.
     exact = x.dtype.name == "float32" and not problem.options.allow_tf32
     rank = FIRST_CHOICE + 5 if exact and problem.direction is Direction.FORWARD else _ALTERNATIVE
+    yield deferred(rank, partial(_library_entries, context, problem, product, rank))
+
+
+def _library_entries(
+    context: CudaContext, problem: ConvProblem, product: MatmulProblem, rank: int
+) -> Iterator[Entry]:
     for place, entry in enumerate(matmul_cublas.bare_entries(context, product, most=2)):
         build = entry.build
         if problem.direction is Direction.FORWARD:

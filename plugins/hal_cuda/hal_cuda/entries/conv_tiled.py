@@ -1,4 +1,4 @@
-"""Convolution of channels-last images, in half precision or float32, with any epilogue fused."""
+"""Convolution of channels-last images, in 8 to 32 bits, with any epilogue fused."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
-from hal_core.contract import ConvProblem, Entry, TensorSpec, ceil_div, channels_last_order
+from hal_core.contract import Entry, Run, TensorSpec, ceil_div, channels_last_order
 from hal_cuda.entries.elementwise import weight_packing
-from hal_cuda.entries.geometry import is_pointwise
-from hal_cuda.entries.kernel import (
-    NARROW_LIMIT,
-    WIDEST_ACCESS,
-    Kernel,
-    allows_vectors,
-    divisors,
-    epilogue_settings,
+from hal_cuda.entries.geometry import is_pointwise, pixel_step, result_steps
+from hal_cuda.entries.kernel import NARROW_LIMIT, WIDEST_ACCESS, Kernel, allows_vectors, divisors
+from hal_cuda.entries.products import (
+    Conv,
+    channel_factors,
+    has_zero_point,
+    operand_settings,
+    with_filter_sums,
 )
 from hal_cuda.entries.tilings import ROW_BYTES, Tiling, is_small, product_shape, slices_of, tilings
 from hal_cuda.entries.vendor import FIRST_CHOICE, UNFUSED
@@ -27,11 +27,13 @@ _STEP_BYTES = 32
 _VECTOR = 8
 _ALTERNATIVE = 25
 _REGISTERS = 65536
+_SCALES = 8
+"""The registers that the epilogue of integers adds."""
 _RESERVED_BYTES = 1024
 """The shared memory that the driver keeps for each block."""
 
 
-def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
+def entries(context: CudaContext, problem: Conv) -> Iterator[Entry]:
     """Offer the tilings that suit this shape, best guess first."""
     x, w = problem.x, problem.w
     itemsize = x.dtype.itemsize
@@ -43,21 +45,46 @@ def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
     if max(geometry) * max(w.shape[2:]) >= NARROW_LIMIT // 2:  # coordinates are always 32-bit
         return
     ready = w.is_channels_last and w.alignment >= WIDEST_ACCESS and not problem.flip
-    packing = None if ready else weight_packing(context, w, channels_last_order(4), problem.flip)
+    packing = None
+    if not ready or has_zero_point(problem, "x"):
+        dense = weight_packing(context, w, channels_last_order(4), problem.flip)
+        packing = with_filter_sums(context, problem, dense)
     rank = _rank(context, problem)
     for tiling in tilings(context, problem):
-        kernel = tiled_kernel(context, problem, tiling)
-        if kernel.shared_bytes <= context.max_shared_bytes:
-            build = partial(kernel.build, context)
+        if sum(_shared_bytes(problem, tiling)) <= context.max_shared_bytes:
+            build = partial(_build, context, problem, tiling)
             yield Entry(name=str(tiling), rank=rank, packing=packing, build=build)
             rank = _ALTERNATIVE
 
 
-def _rank(context: CudaContext, problem: ConvProblem) -> int:
+def _build(context: CudaContext, problem: Conv, tiling: Tiling) -> Run:
+    return tiled_kernel(context, problem, tiling).build(context)
+
+
+def _shared_bytes(problem: Conv, tiling: Tiling) -> tuple[int, int, int]:
+    """Return the sizes of the ring of buffers, the sums that other blocks send, and the scales."""
+    stages = min(tiling.stages, ceil_div(slices_of(problem), tiling.split))
+    return (
+        stages * (tiling.rows + tiling.columns) * ROW_BYTES,
+        tiling.rows * tiling.columns * 4 if tiling.split > 1 else 0,
+        tiling.columns * 8 if problem.x.dtype.itemsize == 1 else 0,
+    )
+
+
+def is_bound_by_arithmetic(context: CudaContext, problem: Conv) -> bool:
+    """There the libraries are ahead, since their blocks share what they load."""
+    pixels, filters, depth = product_shape(problem)
+    return (
+        depth >= (768 if is_pointwise(problem) else 2048)
+        and filters > 128
+        and pixels * filters >= 64 * 128 * context.multiprocessors
+    )
+
+
+def _rank(context: CudaContext, problem: Conv) -> int:
     small = is_small(context, problem)
-    if problem.x.dtype.itemsize == 2:
-        # cuDNN's fused kernels are ahead where arithmetic, and not memory or latency, is the limit.
-        ahead = small or product_shape(problem)[2] < 768
+    if problem.x.dtype.itemsize <= 2:
+        ahead = not is_bound_by_arithmetic(context, problem)
     elif (problem.options.allow_tf32 and not small) or _favours_winograd(context, problem):
         return _ALTERNATIVE
     else:
@@ -65,7 +92,7 @@ def _rank(context: CudaContext, problem: ConvProblem) -> int:
     return FIRST_CHOICE + 10 if ahead and context.capability == (9, 0) else UNFUSED + 1
 
 
-def _favours_winograd(context: CudaContext, problem: ConvProblem) -> bool:
+def _favours_winograd(context: CudaContext, problem: Conv) -> bool:
     """cuDNN's needs many channels, whole patches and much work to make up for its transforms."""
     w, y = problem.w, problem.y
     return (
@@ -77,24 +104,23 @@ def _favours_winograd(context: CudaContext, problem: ConvProblem) -> bool:
     )
 
 
-def suits_fragments(context: CudaContext, problem: ConvProblem) -> bool:
+def suits_fragments(context: CudaContext, problem: Conv) -> bool:
     """Say whether the output and the epilogue are what fragments.cuh takes."""
     return (
         context.capability >= (8, 0)
         and problem.groups == 1
         and _is_vectorised(problem.y)
         and (problem.residual is None or _is_vectorised(problem.residual))
-        and allows_vectors(problem.bias, 0, _VECTOR)
+        and all(allows_vectors(spec, 0, _VECTOR) for spec in channel_factors(problem))
     )
 
 
-def tiled_kernel(context: CudaContext, problem: ConvProblem, tiling: Tiling) -> Kernel:
+def tiled_kernel(context: CudaContext, problem: Conv, tiling: Tiling) -> Kernel:
     """Describe a launch of conv_tiled.cu."""
     x, w, y = problem.x, problem.w, problem.y
     pixels, filters, depth = product_shape(problem)
     slices = ceil_div(slices_of(problem), tiling.split)
-    ring_bytes = min(tiling.stages, slices) * (tiling.rows + tiling.columns) * ROW_BYTES
-    inbox_bytes = tiling.rows * tiling.columns * 4 if tiling.split > 1 else 0
+    ring_bytes, inbox_bytes, scales_bytes = _shared_bytes(problem, tiling)
     column_tiles = ceil_div(filters, tiling.columns)
     warps = tiling.threads // 32
     narrow = tiling.warp_groups or tiling.columns % 64 or tiling.rows >= 32 * warps
@@ -102,12 +128,13 @@ def tiled_kernel(context: CudaContext, problem: ConvProblem, tiling: Tiling) -> 
     # for keeps the compiler from spending registers that would halve their number.
     sums = tiling.rows * tiling.columns // tiling.threads
     addresses = 32 if is_pointwise(problem) else 56
-    registers = sums + (sums * x.dtype.itemsize // 4 if problem.residual else 0) + addresses
+    residuals = sums * problem.residual.dtype.itemsize // 4 if problem.residual else 0
+    registers = sums + residuals + addresses + (_SCALES if x.dtype.itemsize == 1 else 0)
     across = 1 if narrow else 2
     if x.dtype.itemsize == 4:
         across = min(tiling.columns // 32, warps)
         registers += sums + 16  # for the operands
-    shared_bytes = ring_bytes + inbox_bytes
+    shared_bytes = ring_bytes + inbox_bytes + scales_bytes
     resident = min(
         _REGISTERS // (registers * tiling.threads),
         (context.max_shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES),
@@ -115,11 +142,12 @@ def tiled_kernel(context: CudaContext, problem: ConvProblem, tiling: Tiling) -> 
     return Kernel(
         file="conv_tiled",
         settings={
-            **epilogue_settings(y, problem.bias, problem.residual is not None, problem.activation),
+            **operand_settings(problem),
             "ROWS": tiling.rows,
             "COLUMNS": tiling.columns,
             "STAGES": tiling.stages,
             "SPLIT": tiling.split,
+            "OVERLAP": tiling.overlaps,
             "WARP_GROUPS": tiling.warp_groups,
             "WARPS_ACROSS": across,
             "RESIDENT": max(1, resident if resident < 4 else resident // 2 * 2),
@@ -130,7 +158,9 @@ def tiled_kernel(context: CudaContext, problem: ConvProblem, tiling: Tiling) -> 
             "product": (pixels, filters, depth),
             "slices": slices,
             "ring_bytes": ring_bytes,
+            "factors_at": ring_bytes + inbox_bytes,
             "counts": divisors((column_tiles, y.shape[3], y.shape[2], x.shape[1], w.shape[3])),
+            "steps": [pixel_step(x), *result_steps(problem)],
             "x_shape": x.shape[2:],
             "stride": problem.stride,
             "dilation": problem.dilation,
@@ -145,4 +175,4 @@ def tiled_kernel(context: CudaContext, problem: ConvProblem, tiling: Tiling) -> 
 
 
 def _is_vectorised(spec: TensorSpec, width: int = _VECTOR) -> bool:
-    return spec.is_channels_last and allows_vectors(spec, 1, width)
+    return pixel_step(spec) is not None and allows_vectors(spec, 1, width)

@@ -6,7 +6,7 @@ import ctypes
 import itertools
 import threading
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from hal_core.contract import (
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 FIRST_VIRTUAL_ID = 100
 
-_MOST_CONFIGS = 128
+_FIRST_CONFIGS, _MOST_CONFIGS = 2, 128
 _MOST_KNOBS = 16
 _REMEMBERED_PACKS = 32
 _USEFUL_ALIGNMENT = 16
@@ -49,13 +49,17 @@ class OperationGraph:
         )
 
     def engines(self, mode: Heuristics) -> Iterator[Engine[Self]]:
-        """Return what one of cuDNN's heuristics proposes, best first."""
+        """Yield what one of cuDNN's heuristics proposes, best first."""
         heuristics = Descriptor(
             Kind.HEURISTICS,
             {Attribute.HEURISTICS_GRAPH: self.descriptor, Attribute.HEURISTICS_MODE: mode},
         )
-        found = heuristics.children(Attribute.HEURISTICS_RESULTS, Kind.ENGINE_CONFIG, _MOST_CONFIGS)
-        return (Engine(self, config) for config in found)
+        ask = partial(heuristics.children, Attribute.HEURISTICS_RESULTS, Kind.ENGINE_CONFIG)
+        # The whole list takes milliseconds, and its head is usually enough.
+        head = ask(_FIRST_CONFIGS)
+        yield from (Engine(self, config) for config in head)
+        if len(head) == _FIRST_CONFIGS:
+            yield from (Engine(self, config) for config in ask(_MOST_CONFIGS)[len(head) :])
 
 
 class Graph(OperationGraph):

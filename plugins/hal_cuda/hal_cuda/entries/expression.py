@@ -60,6 +60,7 @@ class Vectors:
         widest = max((spec.dtype.itemsize for spec in stepping), default=4)
         self.width = min(WIDEST_ACCESS // widest, most)
         is_packed = all(_allows_whole(spec, axis, self.width) for spec in stepping)
+        self.access_bytes = widest * (self.width if is_packed else 1)
         self.shape = list(shape)
         """With the number of vectors in place of the axis's length."""
         self.shape[axis] = ceil_div(shape[axis], self.width)
@@ -125,7 +126,6 @@ def team_for(
     blocks = ceil_div(items, THREADS // lanes)
     shares = 1
     if may_split and blocks < _BLOCKS_ENOUGH * context.multiprocessors:
-        # Across, each thread has a whole vector of partial results to merge.
         each = _TERMS_EACH * (2 if across else 1)
         shares = min(wanted // THREADS // blocks, terms // (lanes * each))
     share = pad_up(ceil_div(terms, max(shares, 1)), lanes)

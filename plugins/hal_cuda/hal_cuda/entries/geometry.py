@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from hal_core.contract import ConvProblem, TensorSpec
-from hal_cuda.entries.kernel import epilogue_settings
+from hal_core.contract import ConvProblem, QuantizedConvProblem, TensorSpec
+from hal_cuda.entries.products import Conv, operand_settings
 
 _Item = TypeVar("_Item")
+_Conv = TypeVar("_Conv", ConvProblem, QuantizedConvProblem)
 
 
 def spatial(values: Sequence[_Item], axes: int, neutral: _Item) -> tuple[_Item, ...]:
@@ -25,7 +26,7 @@ def widened(spec: TensorSpec, axes: int) -> TensorSpec:
     return replace(spec, shape=shape, strides=strides)
 
 
-def widened_conv(problem: ConvProblem, axes: int) -> ConvProblem:
+def widened_conv(problem: _Conv, axes: int) -> _Conv:
     """Return the same convolution with at least `axes` spatial axes."""
     axes = max(axes, len(problem.stride))
     return replace(
@@ -40,7 +41,7 @@ def widened_conv(problem: ConvProblem, axes: int) -> ConvProblem:
     )
 
 
-def is_pointwise(problem: ConvProblem) -> bool:
+def is_pointwise(problem: Conv) -> bool:
     """Say whether each output pixel is a product of the same input pixel alone."""
     return (
         set(problem.w.shape[2:]) == {1}
@@ -50,12 +51,32 @@ def is_pointwise(problem: ConvProblem) -> bool:
     )
 
 
-def window_settings(problem: ConvProblem) -> dict[str, object]:
+def pixel_step(spec: TensorSpec) -> int | None:
+    """Return the stride between pixels, if they are evenly spaced and their channels adjacent.
+
+    Beside channels-last images, that is true of a range of their channels.
+    """
+    if spec.shape[1] > 1 and spec.strides[1] != 1:
+        return None
+    step, count = spec.shape[1], 1
+    for axis in (*range(spec.ndim - 1, 1, -1), 0):
+        if spec.shape[axis] > 1:
+            step = spec.strides[axis] if count == 1 else step
+            if spec.strides[axis] != step * count:
+                return None
+            count *= spec.shape[axis]
+    return step
+
+
+def result_steps(problem: Conv) -> list[int | None]:
+    """Return the `pixel_step` of the residual, and that of y."""
+    return [pixel_step(spec) for spec in (problem.residual or problem.y, problem.y)]
+
+
+def window_settings(problem: Conv) -> dict[str, object]:
     """Return the settings of a kernel that has its window and its epilogue compiled in."""
     named = {"TAPS": problem.w.shape[2:], "STRIDE": problem.stride, "DILATION": problem.dilation}
-    settings = epilogue_settings(
-        problem.y, problem.bias, problem.residual is not None, problem.activation
-    )
+    settings = operand_settings(problem)
     for name, (down, along) in named.items():
         settings |= {f"{name}_H": down, f"{name}_W": along}
     return settings

@@ -50,8 +50,10 @@ def bare_entries(context: CudaContext, problem: MatmulProblem, *, most: int) -> 
     return _entries(context, replace(problem, bias=None, activation=None), most)
 
 
-def _fuses(activation: Activation | None, y: TensorSpec) -> bool:
+def fuses(bias: TensorSpec | None, activation: Activation | None, y: TensorSpec) -> bool:
     """Its relu turns NaN into 0. Its gelu is the one by tanh, good enough for half precision."""
+    if bias and (bias.dtype != y.dtype or bias.alignment < 16):
+        return False
     return activation is None or (activation is Activation.GELU_TANH and y.dtype.itemsize == 2)
 
 
@@ -62,10 +64,8 @@ def fused_entries(
 
     Their buffers are (a, b, bias, residual, y), or without a residual also (a, b, bias, y).
     """
-    bias, y = problem.bias, problem.y
-    if not _fuses(problem.activation, y) or (
-        bias and (bias.dtype != y.dtype or bias.alignment < 16)
-    ):
+    y = problem.y
+    if not fuses(problem.bias, problem.activation, y):
         return
     # Its bias runs down the columns of a column-major result.
     in_rows = all(_leading(transposed(spec)) is not None for spec in (y, residual or y))

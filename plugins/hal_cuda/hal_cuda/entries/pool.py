@@ -29,9 +29,7 @@ _THREADS_TO_FILL = 1024  # for each multiprocessor
 
 def entries(context: CudaContext, problem: PoolProblem) -> Iterator[Entry]:
     """Offer the one kernel, which takes any strides."""
-    if problem.x.dtype.itemsize > 1:
-        kernel = pool_kernel(context, problem)
-        yield Entry(name="pool", rank=50, build=partial(kernel.build, context))
+    yield Entry(name="pool", rank=50, build=partial(pool_kernel(context, problem).build, context))
 
 
 def pool_kernel(context: CudaContext, problem: PoolProblem) -> Kernel:

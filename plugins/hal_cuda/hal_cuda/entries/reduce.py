@@ -10,16 +10,28 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hal_core.contract import Entry, ReduceProblem, Reduction
+from hal_core.contract import Entry, ReduceProblem, Reduction, ceil_div, pad_up
 from hal_core.contract.toolkit.rendering import literal
-from hal_cuda.entries.expression import SPELLING, THREADS, Vectors, runs_across, stored_as, team_for
-from hal_cuda.entries.kernel import WIDEST_ACCESS, Kernel, build_in_turn, padded_axes
+from hal_cuda.entries.expression import (
+    SPELLING,
+    THREADS,
+    Team,
+    Vectors,
+    runs_across,
+    stored_as,
+    team_for,
+)
+from hal_cuda.entries.kernel import WIDEST_ACCESS, Kernel, build_in_turn, padded_axes, power_of_two
 
 if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
 
 _MOST_ACROSS = 8  # Each element of such a vector has a partial result in shared memory.
 _LARGEST_PARTIAL = 16
+_WIDEST_TEAM = 32
+_LEAST_RUN = 64  # bytes that neighbouring threads read together
+_BLOCKS_AT_ONCE = 4  # on each multiprocessor
+_FEW_TERMS, _MANY_TERMS = 8, 64  # for each thread
 
 
 def entries(context: CudaContext, problem: ReduceProblem) -> Iterator[Entry]:
@@ -51,10 +63,13 @@ def reduce_kernels(
         "KEPT": padded_axes(kept),
         "REDUCED": padded_axes(problem.axes),
     }
-    teams = [team_for(context, items, terms, across=across, may_split=may_split)]
+    if across:
+        teams = [_team_across(context, items, terms, vectors.access_bytes, may_split)]
+    else:
+        teams = [team_for(context, items, terms, across=False, may_split=may_split)]
     shares = teams[0].shares
     if shares > 1:
-        teams.append(team_for(context, items, shares, across=True, may_split=False))
+        teams.append(_team_across(context, items, shares, WIDEST_ACCESS, False))
     kernels = [
         Kernel(
             file="reduce",
@@ -78,6 +93,24 @@ def reduce_kernels(
     ]
     partials = shares * items * (vectors.width if across else 1)
     return kernels, partials * _LARGEST_PARTIAL if shares > 1 else 0
+
+
+def _team_across(
+    context: CudaContext, items: int, terms: int, access_bytes: int, may_split: bool
+) -> Team:
+    """Narrow the blocks until they fill the GPU, and only then pay for a second launch."""
+    units = context.multiprocessors
+    width, least = _WIDEST_TEAM, _LEAST_RUN // access_bytes
+    while width > least and items < 0.9 * units * width:
+        width //= 2
+    each = terms * min(width, items) // THREADS
+    splits = may_split and each > (_MANY_TERMS if items >= units else 2 * _FEW_TERMS)
+    width = min(max(width, 2 * least) if splits else width, _WIDEST_TEAM, power_of_two(items))
+    lanes = min(THREADS // width, power_of_two(ceil_div(terms, 4)))
+    blocks = ceil_div(items, THREADS // lanes)
+    shares = min(_BLOCKS_AT_ONCE * units // blocks, terms // (lanes * _FEW_TERMS)) if splits else 1
+    share = pad_up(ceil_div(terms, max(shares, 1)), lanes)
+    return Team(items, terms, share, ceil_div(terms, share), width, lanes, blocks)
 
 
 def _identity(kind: Reduction, dtype: str) -> float:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from hal_core.contract import ConvProblem, ceil_div
+from hal_core.contract import Activation, ceil_div
+from hal_cuda import libraries
+from hal_cuda.entries.products import Conv, has_zero_point
 
 if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
@@ -13,6 +16,7 @@ if TYPE_CHECKING:
 ROW_BYTES = 128
 """Of one slice of the depth."""
 _MOST_FLOAT32_TILINGS = 6
+_MIXED_SIGNS_SINCE = (12, 4)
 
 
 class Tiling(NamedTuple):
@@ -24,6 +28,7 @@ class Tiling(NamedTuple):
     stages: int
     split: int = 1
     warp_groups: bool = False
+    overlaps: bool = False
 
     def __str__(self) -> str:
         split = f"_split{self.split}" if self.split > 1 else ""
@@ -39,24 +44,70 @@ _FLOAT32_SLICE_TIMES = {
 }
 _SLICES_TO_JOIN = {1: 0.0, 2: 0.7, 4: 1.5, 8: 1.5}
 """What a split costs each block."""
+_OVERLAPPING = {
+    Tiling(64, 64, 128, 6): 2,
+    Tiling(128, 128, 256, 5): 1,
+    Tiling(128, 256, 256, 4): math.inf,  # It reads so little that it may win in any number.
+}
+"""With the most blocks for each multiprocessor."""
 
 
-def tilings(context: CudaContext, problem: ConvProblem) -> list[Tiling]:
+def tilings(context: CudaContext, problem: Conv) -> list[Tiling]:
     """Return those that are worth timing."""
     if problem.x.dtype.itemsize == 4:
         return _float32_tilings(context, problem)
     found = (_small_tilings if is_small(context, problem) else _large_tilings)(context, problem)
-    warp_groups = context.capability == (9, 0)
+    warp_groups = _has_warp_groups(context, problem)
+    pixels, filters, _ = product_shape(problem)
+    has_few_blocks = pixels * filters <= 2 * 128 * 128 * context.multiprocessors
+    if warp_groups and has_few_blocks and slices_of(problem) > 2:
+        found = _overlapping_tilings(context, problem) + found
+        found.sort(key=partial(_time, context, pixels, filters, slices_of(problem)))
+    elif warp_groups:
+        found += _overlapping_tilings(context, problem)
     return [tiling._replace(warp_groups=warp_groups) for tiling in dict.fromkeys(found)]
 
 
-def is_small(context: CudaContext, problem: ConvProblem) -> bool:
+def _time(context: CudaContext, pixels: int, filters: int, slices: int, tiling: Tiling) -> float:
+    """Guess the microseconds of an H100, where blocks are so few that each one counts."""
+    rows, columns, split = tiling.rows, tiling.columns, tiling.split
+    blocks = ceil_div(pixels, rows) * ceil_div(filters, columns) * split
+    turns, slices = ceil_div(blocks, context.multiprocessors), ceil_div(slices, split)
+    loading, storing = turns * slices * (rows + columns) / 750, turns * rows * columns / 13000
+    joining = 0.85 + storing if split > 1 else 0
+    return 0.09 * slices + loading + storing + joining
+
+
+def _overlapping_tilings(context: CudaContext, problem: Conv) -> list[Tiling]:
+    """A deep ring leaves room for few blocks, so it suits long sums, all running at once."""
+    pixels, filters, _ = product_shape(problem)
+    found = []
+    for tiling, most in _OVERLAPPING.items():
+        tiles = ceil_div(pixels, tiling.rows) * ceil_div(filters, tiling.columns)
+        fits = 0.3 < tiles / context.multiprocessors <= most and tiling.columns < filters + 64
+        if fits and slices_of(problem) > tiling.stages:
+            found.append(tiling._replace(overlaps=True))
+    return found
+
+
+def _has_warp_groups(context: CudaContext, problem: Conv) -> bool:
+    """Only single warps add up the windows, which w's zero point calls for."""
+    if context.capability != (9, 0) or has_zero_point(problem, "w"):
+        return False
+    return problem.x.dtype == problem.w.dtype or _nvrtc_release() >= _MIXED_SIGNS_SINCE
+
+
+def _nvrtc_release() -> tuple[int, ...]:
+    return tuple(map(int, libraries.nvrtc_version().split(".")))
+
+
+def is_small(context: CudaContext, problem: Conv) -> bool:
     """Say whether it has too few outputs to fill the GPU."""
     pixels, filters, _ = product_shape(problem)
     return ceil_div(pixels, 64) * ceil_div(filters, 32) <= 2 * context.multiprocessors
 
 
-def _float32_tilings(context: CudaContext, problem: ConvProblem) -> list[Tiling]:
+def _float32_tilings(context: CudaContext, problem: Conv) -> list[Tiling]:
     """Arithmetic is the limit, so the time follows from the busiest multiprocessor's share."""
     pixels, filters, _ = product_shape(problem)
     slices, times = slices_of(problem), {}
@@ -70,7 +121,7 @@ def _float32_tilings(context: CudaContext, problem: ConvProblem) -> list[Tiling]
     return sorted(times, key=times.__getitem__)[:_MOST_FLOAT32_TILINGS]
 
 
-def _small_tilings(context: CudaContext, problem: ConvProblem) -> list[Tiling]:
+def _small_tilings(context: CudaContext, problem: Conv) -> list[Tiling]:
     """With too few outputs to fill the GPU, a long depth is split."""
     pixels, filters, _ = product_shape(problem)
     units, slices = context.multiprocessors, slices_of(problem)
@@ -86,7 +137,7 @@ def _small_tilings(context: CudaContext, problem: ConvProblem) -> list[Tiling]:
     return split + whole if slices >= 16 or tiles[32] <= units // 4 else whole + split
 
 
-def _large_tilings(context: CudaContext, problem: ConvProblem) -> list[Tiling]:
+def _large_tilings(context: CudaContext, problem: Conv) -> list[Tiling]:
     """Prefer the widest tile that wastes few columns, as long as there are enough blocks."""
     pixels, filters, depth = product_shape(problem)
     units = context.multiprocessors
@@ -97,7 +148,8 @@ def _large_tilings(context: CudaContext, problem: ConvProblem) -> list[Tiling]:
         32: [Tiling(128, 32, 128, 3), Tiling(256, 32, 256, 3)],
     }
     # Taller tiles read less, so they come first once there are enough of them.
-    if pixels * filters >= 128 * 128 * 2.5 * units and depth >= 256 and problem.residual is None:
+    is_busy = depth > 128 or problem.activation not in (None, Activation.RELU, Activation.RELU6)
+    if pixels * filters >= 128 * 128 * 2.5 * units and is_busy:
         by_width[128].reverse()
     if ceil_div(pixels, 128) * ceil_div(filters, 96) < 2 * units:
         by_width[96].reverse()
@@ -111,12 +163,12 @@ def _large_tilings(context: CudaContext, problem: ConvProblem) -> list[Tiling]:
     return found
 
 
-def product_shape(problem: ConvProblem) -> tuple[int, int, int]:
+def product_shape(problem: Conv) -> tuple[int, int, int]:
     """Return the rows, columns and depth of the convolution as a matrix product."""
     filters = problem.y.shape[1]
     return problem.y.size // filters, filters, math.prod(problem.w.shape[1:])
 
 
-def slices_of(problem: ConvProblem) -> int:
+def slices_of(problem: Conv) -> int:
     """Return the number of buffers that the depth fills."""
     return ceil_div(product_shape(problem)[2] * problem.x.dtype.itemsize, ROW_BYTES)

@@ -5,6 +5,7 @@
 // MASKS_KEYS says that all queries have the same mask, which a warp then loads once.
 
 #include "attention.cuh"
+#include "products.cuh"
 
 constexpr bool BFLOAT = same<T, bfloat16>;
 constexpr int QUERIES = THREADS / 2, TOGETHER = WARP_GROUPS ? 64 : 16;
@@ -46,7 +47,7 @@ __device__ inline void multiply_keys(float (&scores)[8][4], unsigned queries, un
 #pragma unroll
   for (int step = 0; step < PANELS * 4; step++) {
     const int row = step / 4 * QUERIES + threadIdx.x / 128 * 64, skip = step % 4 * 32;
-    group_product<BFLOAT>(scores, queries + row * 128 + skip, keys + step / 4 * KEYS * 128 + skip);
+    group_product<T>(scores, queries + row * 128 + skip, keys + step / 4 * KEYS * 128 + skip);
   }
   commit_products();
   await_products<0>();
@@ -61,8 +62,8 @@ __device__ inline void multiply_keys(float (&scores)[8][4], unsigned queries, un
     for (int tile = 0; tile < 8; tile += 2) {
       const int key = (tile + lane / 16) * 8 + lane % 8;
       load_matrices(b, place_in<KEYS>(keys, key, step * 2 + lane / 8 % 2));
-      warp_product<BFLOAT>(scores[tile], a, b[0], b[1]);
-      warp_product<BFLOAT>(scores[tile + 1], a, b[2], b[3]);
+      warp_product<T>(scores[tile], a, b[0], b[1]);
+      warp_product<T>(scores[tile + 1], a, b[2], b[3]);
     }
   }
 #endif
@@ -77,7 +78,7 @@ __device__ inline void multiply_values(float (&sums)[PANELS][8][4], const unsign
 #pragma unroll
   for (int i = 0; i < 4 * PANELS; i++) {
     const int step = i / PANELS, panel = i % PANELS;
-    group_product<BFLOAT>(sums[panel], weights[step], values + (panel * KEYS + step * 16) * 128);
+    group_product<T>(sums[panel], weights[step], values + (panel * KEYS + step * 16) * 128);
   }
   commit_products();
   await_products<0>();
@@ -91,8 +92,8 @@ __device__ inline void multiply_values(float (&sums)[PANELS][8][4], const unsign
     for (int tile = 0; tile < PANELS * 8; tile += 2) {
       unsigned b[4];
       load_transposed(b, place_in<KEYS>(values, step * 16 + lane % 16, tile + lane / 16));
-      warp_product<BFLOAT>(sums[tile / 8][tile % 8], weights[step], b[0], b[1]);
-      warp_product<BFLOAT>(sums[tile / 8][tile % 8 + 1], weights[step], b[2], b[3]);
+      warp_product<T>(sums[tile / 8][tile % 8], weights[step], b[0], b[1]);
+      warp_product<T>(sums[tile / 8][tile % 8 + 1], weights[step], b[2], b[3]);
     }
   }
 #endif
@@ -126,7 +127,7 @@ attention_tiled(const T* q, const T* k, const T* v, const MASK* mask, T* y, Size
     load_tile<KEYS>(to + TILE_BYTES, task.v + key * v_step, v_step, rows, sizes.width);
     commit_copies();
   };
-  await_predecessor();
+  await_predecessor<false>();
 
   if (task.end > 0) {
     load_tile<QUERIES>(queries, task.q + task.first * sizes.q.row, sizes.q.row,

@@ -140,6 +140,13 @@ __device__ inline float gelu_for_halves(float x) {
   return x * (x < 0 ? tail : 1 - tail);
 }
 
+// An exact division takes several times as long as the rest of an activation.
+template <bool FOR_HALVES, class Sum>
+__device__ inline Sum over_one_plus_exp(Sum x, Sum power) {
+  if constexpr (FOR_HALVES) return x * fast_reciprocal(1 + exponential(power));
+  return x / (1 + exponential(power));
+}
+
 enum class Activation { none, relu, relu6, sigmoid, tanh, silu, gelu, gelu_tanh, hardswish };
 
 // Comparisons, not fmax and fmin, which would turn NaN into a number.
@@ -147,13 +154,14 @@ template <Activation kind, bool FOR_HALVES = false, class Sum>
 __device__ inline Sum activate(Sum x) {
   if constexpr (kind == Activation::relu) return x < 0 ? 0 : x;
   else if constexpr (kind == Activation::relu6) return x < 0 ? 0 : x > 6 ? 6 : x;
-  else if constexpr (kind == Activation::sigmoid) return 1 / (1 + exponential(-x));
+  else if constexpr (kind == Activation::sigmoid) return over_one_plus_exp<FOR_HALVES, Sum>(1, -x);
   else if constexpr (kind == Activation::tanh) return tanh(x);
-  else if constexpr (kind == Activation::silu) return x / (1 + exponential(-x));
+  else if constexpr (kind == Activation::silu) return over_one_plus_exp<FOR_HALVES>(x, -x);
   else if constexpr (kind == Activation::gelu && FOR_HALVES) return gelu_for_halves(x);
   else if constexpr (kind == Activation::gelu) return x / 2 * erfc(x * Sum(-0.7071067811865476));
   else if constexpr (kind == Activation::gelu_tanh) {
-    return x / (1 + exponential(x * (Sum(-1.5957691216057308) - Sum(0.07135481627260025) * x * x)));
+    const Sum power = x * (Sum(-1.5957691216057308) - Sum(0.07135481627260025) * x * x);
+    return over_one_plus_exp<FOR_HALVES>(x, power);
   } else if constexpr (kind == Activation::hardswish) {
     return x * (activate<Activation::relu6>(x + 3) * Sum(1.0 / 6));
   } else {

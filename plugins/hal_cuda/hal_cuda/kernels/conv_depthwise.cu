@@ -2,7 +2,7 @@
 // A thread makes ROWS x COLUMNS outputs of VECTOR channels, so it loads each input once for all
 // the windows that hold it. The geometry (_H and _W) is compiled in.
 
-#include "epilogue.cuh"
+#include "operands.cuh"
 
 struct Sizes {
   int64 tiles;
@@ -17,8 +17,8 @@ __device__ constexpr int tap_at(int input, int output, int stride, int dilation,
   return reach >= 0 && reach % dilation == 0 && reach / dilation < taps ? reach / dilation : -1;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-conv_depthwise(const T* x, const T* w, const BIAS* bias, const T* residual, T* y, Sizes sizes) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+conv_depthwise(Operands operands, Sizes sizes) {
   constexpr int SPAN_H = (ROWS - 1) * STRIDE_H + (TAPS_H - 1) * DILATION_H + 1;
   constexpr int SPAN_W = (COLUMNS - 1) * STRIDE_W + (TAPS_W - 1) * DILATION_W + 1;
   const Index channels = sizes.channels, x_width = sizes.x_width;
@@ -31,17 +31,23 @@ conv_depthwise(const T* x, const T* w, const BIAS* bias, const T* residual, T* y
   if constexpr (!CHANNELS_LAST) channel = sizes.vectors.split(image);
   const Index top = first_row * STRIDE_H - (Index)sizes.top;
   const Index left = first_column * STRIDE_W - (Index)sizes.left;
-  await_predecessor();
+  await_predecessor<false>();
   if (spare) return;
 
-  Packed<T, VECTOR> weights[TAPS_H][TAPS_W];
+  const int x_zero = operands.x_zero().get();
+  int w_zeros[VECTOR];
+#pragma unroll
+  for (int i = 0; i < VECTOR; i++) w_zeros[i] = operands.w_zero().get(channel + i);
+  Packed<WEIGHT, VECTOR> weights[TAPS_H][TAPS_W];
 #pragma unroll
   for (int tap = 0; tap < TAPS_H * TAPS_W; tap++) {
-    weights[tap / TAPS_W][tap % TAPS_W].load(w + tap * channels + channel);
+    weights[tap / TAPS_W][tap % TAPS_W].load(operands.w + tap * channels + channel);
   }
   Sum sums[ROWS][COLUMNS][VECTOR];
 #pragma unroll
-  for (int i = 0; i < ROWS * COLUMNS; i++) start(sums[i / COLUMNS][i % COLUMNS], bias + channel);
+  for (int i = 0; i < ROWS * COLUMNS; i++) {
+    start(sums[i / COLUMNS][i % COLUMNS], operands.bias + channel);
+  }
 
   // Steps within the tile are the same for all threads, so they are kept apart from its corner.
   auto step = [](const int64 (&strides)[4], Index rows, Index columns) {
@@ -50,16 +56,17 @@ conv_depthwise(const T* x, const T* w, const BIAS* bias, const T* residual, T* y
   auto corner = [&](const int64 (&strides)[4], Index row, Index column) {
     return image * (Index)strides[0] + channel * (Index)strides[1] + step(strides, row, column);
   };
-  x += corner(sizes.x, top, left);
-  residual += corner(sizes.residual, first_row, first_column);
-  y += corner(sizes.y, first_row, first_column);
+  const INPUT* x = operands.x + corner(sizes.x, top, left);
+  const RESIDUAL* residual = operands.residual + corner(sizes.residual, first_row, first_column);
+  T* y = operands.y + corner(sizes.y, first_row, first_column);
 
 #pragma unroll
   for (int down = 0; down < SPAN_H; down++) {
-    Packed<T, VECTOR> inputs[SPAN_W];
+    Packed<INPUT, VECTOR> inputs[SPAN_W];
 #pragma unroll
     for (int along = 0; along < SPAN_W; along++) {
       inputs[along].clear();
+      if constexpr (HAS_X_ZERO) inputs[along].fill(x_zero);
       if (within(top + down, sizes.x_height) && within(left + along, x_width)) {
         inputs[along].load(x + step(sizes.x, down, along));
       }
@@ -75,21 +82,25 @@ conv_depthwise(const T* x, const T* w, const BIAS* bias, const T* residual, T* y
           const auto& input = inputs[column * STRIDE_W + tap_w * DILATION_W];
 #pragma unroll
           for (int i = 0; i < VECTOR; i++) {
-            sums[row][column][i] += input.get<Sum>(i) * weights[tap_h][tap_w].get<Sum>(i);
+            const Sum weight = weights[tap_h][tap_w].get<Sum>(i) - w_zeros[i];
+            sums[row][column][i] += (input.get<Sum>(i) - x_zero) * weight;
           }
         }
       }
     }
   }
 
+  admit_successor();
+  Finisher<VECTOR> finisher;
+  finisher.prepare(operands, channel);
 #pragma unroll
   for (int row = 0; row < ROWS; row++) {
 #pragma unroll
     for (int column = 0; column < COLUMNS; column++) {
       const Index down = first_row + row, along = first_column + column;
       if (down >= (Index)sizes.y_height || along >= (Index)sizes.y_width) continue;
-      finish(y + step(sizes.y, row, column), sums[row][column],
-             residual + step(sizes.residual, row, column));
+      finisher(y + step(sizes.y, row, column), sums[row][column],
+               residual_at<VECTOR>(residual + step(sizes.residual, row, column)));
     }
   }
 }

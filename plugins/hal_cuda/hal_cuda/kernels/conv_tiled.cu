@@ -1,5 +1,5 @@
-// Convolution of dense channels-last images, as a matrix product: on tensor cores in half
-// precision, and by plain multiply-adds in float32, whose sums lie in the same lanes.
+// Convolution of channels-last images, as a matrix product: on tensor cores in half precision and
+// 8-bit integers, and by plain multiply-adds in float32, whose sums lie in the same lanes.
 //
 // Its rows are output pixels, its columns filters, and its depth runs over taps and channels. A
 // block makes ROWS x COLUMNS of it, one slice of the depth at a time, through a ring of STAGES
@@ -12,8 +12,9 @@
 struct Sizes {
   int64 pixels, filters, depth;
   int64 slices;  // for each block
-  int64 ring_bytes;
+  int64 ring_bytes, factors_at;
   Divisor column_tiles, y_width, y_height, channels, taps_w;
+  int64 x_step, residual_step, y_step;  // between pixels
   int64 x_height, x_width, stride_h, stride_w, dilation_h, dilation_w, top, left;
 };
 
@@ -21,8 +22,10 @@ constexpr int WARPS = THREADS / 32, WARPS_DOWN = WARPS / WARPS_ACROSS;
 constexpr int BANDS = ROWS / (16 * WARPS_DOWN);  // of 16 rows, for each warp
 constexpr int TILES = COLUMNS / (8 * WARPS_ACROSS), GROUPS = TILES / 4;
 constexpr int PIECES = BANDS * 2 * GROUPS;  // of 8 channels, for each lane
-constexpr int CHUNK = 16 / sizeof(T), SLICE = 8 * CHUNK;
+constexpr int CHUNK = 16 / sizeof(INPUT), SLICE = 8 * CHUNK;
 constexpr int STAGE_BYTES = (ROWS + COLUMNS) * 128;
+// With OVERLAP, one slice's products still run while the next's start, and so keep their buffer.
+constexpr int AHEAD = STAGES - 1 - OVERLAP;
 
 // A buffer's rows are 128 bytes. Their chunks are swizzled so that no column has a bank conflict.
 __device__ inline unsigned chunk_offset(int row, int chunk) {
@@ -34,6 +37,7 @@ struct Loader {
   static constexpr int LOADED = THREADS / 8, X_ROWS = ROWS / LOADED, W_ROWS = COLUMNS / LOADED;
   Index x_start[X_ROWS], w_start[W_ROWS];  // negative for a row that does not exist
   int top[X_ROWS], left[X_ROWS];
+  unsigned padding;  // four times x's zero point
 
   __device__ Loader(Index first_pixel, Index first_filter, const Sizes& sizes) {
 #pragma unroll
@@ -45,7 +49,7 @@ struct Loader {
         top[i] = sizes.y_height.split(image) * (int)sizes.stride_h - (int)sizes.top;
         start = image * (Index)sizes.x_height * (Index)sizes.x_width;
       }
-      x_start[i] = pixel < (Index)sizes.pixels ? start * (Index)sizes.channels.value : -1;
+      x_start[i] = pixel < (Index)sizes.pixels ? start * (Index)sizes.x_step : -1;
     }
 #pragma unroll
     for (int i = 0; i < W_ROWS; i++) {
@@ -54,10 +58,10 @@ struct Loader {
     }
   }
 
-  __device__ void load(unsigned stage, Index slice, const T* x, const T* w, const Sizes& sizes) {
+  __device__ void load(unsigned stage, Index slice, const Operands& operands, const Sizes& sizes) {
     const int chunk = threadIdx.x % 8;
     if (chunk >= 2 * STEPS) return;
-    const Index depth = slice * SLICE + chunk * CHUNK, channels = sizes.channels.value;
+    const Index depth = slice * SLICE + chunk * CHUNK;
     const bool deep = depth >= (Index)sizes.depth;
     Index tap = depth;
     const Index channel = POINTWISE ? depth : sizes.channels.split(tap);
@@ -71,21 +75,23 @@ struct Loader {
       if constexpr (!POINTWISE) {
         const int row = top[i] + down, column = left[i] + along;
         present &= within(row, sizes.x_height) && within(column, sizes.x_width);
-        place += (row * (Index)sizes.x_width + column) * channels;
+        place += (row * (Index)sizes.x_width + column) * (Index)sizes.x_step;
       }
-      copy_async(stage + i * LOADED * 128, x + (present ? place : 0), present);
+      const unsigned to = stage + i * LOADED * 128;
+      if (HAS_X_ZERO && !POINTWISE && !present && !deep) fill_shared(to, padding);
+      else copy_async(to, operands.x + (present ? place : 0), present);
     }
 #pragma unroll
     for (int i = 0; i < W_ROWS; i++) {
       const bool present = !deep && w_start[i] >= 0;
       const Index place = present ? w_start[i] + depth : 0;
-      copy_async(stage + (ROWS + i * LOADED) * 128, w + place, present);
+      copy_async(stage + (ROWS + i * LOADED) * 128, operands.w + place, present);
     }
   }
 };
 
 // Adds one buffer's product to the sums, without rounding the operands.
-__device__ inline void multiply_floats(float (&sums)[BANDS][TILES][4], const char* stage) {
+__device__ inline void multiply_floats(Sum (&sums)[BANDS][TILES][4], const char* stage) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int a_row = warp % WARPS_DOWN * 16 + lane / 4;
   const int b_row = ROWS + warp / WARPS_DOWN * TILES * 8 + lane % 4 * 2;
@@ -114,7 +120,8 @@ __device__ inline void multiply_floats(float (&sums)[BANDS][TILES][4], const cha
 }
 
 // Adds one buffer's product to the sums. With WARP_GROUPS it is only started.
-__device__ inline void multiply_halves(float (&sums)[BANDS][TILES][4], unsigned stage) {
+__device__ inline void multiply_on_cores(Sum (&sums)[BANDS][TILES][4], Sum (&window_sums)[BANDS][4],
+                                         unsigned stage) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 #if WARP_GROUPS
   begin_products();
@@ -123,7 +130,7 @@ __device__ inline void multiply_halves(float (&sums)[BANDS][TILES][4], unsigned 
 #pragma unroll
     for (int band = 0; band < BANDS; band++) {
       const unsigned rows = stage + (band * WARPS + warp / 4 * 4) * 16 * 128;
-      group_product<BFLOAT>(sums[band], rows + step * 32, stage + ROWS * 128 + step * 32);
+      group_product<INPUT, WEIGHT>(sums[band], rows + step * 32, stage + ROWS * 128 + step * 32);
     }
   }
   commit_products();
@@ -137,14 +144,15 @@ __device__ inline void multiply_halves(float (&sums)[BANDS][TILES][4], unsigned 
     for (int band = 0; band < BANDS; band++) {
       const unsigned first = stage + band * WARPS_DOWN * 16 * 128;
       load_matrices(a[band], first + chunk_offset(a_row, step * 2 + lane / 16));
+      if constexpr (HAS_W_ZERO) warp_product<INPUT, WEIGHT>(window_sums[band], a[band], ONES, ONES);
     }
 #pragma unroll
     for (int tile = 0; tile < TILES; tile += 2) {
       load_matrices(b, stage + tile * 8 * 128 + chunk_offset(b_row, step * 2 + lane / 8 % 2));
 #pragma unroll
       for (int band = 0; band < BANDS; band++) {
-        warp_product<BFLOAT>(sums[band][tile], a[band], b[0], b[1]);
-        warp_product<BFLOAT>(sums[band][tile + 1], a[band], b[2], b[3]);
+        warp_product<INPUT, WEIGHT>(sums[band][tile], a[band], b[0], b[1]);
+        warp_product<INPUT, WEIGHT>(sums[band][tile + 1], a[band], b[2], b[3]);
       }
     }
   }
@@ -152,7 +160,7 @@ __device__ inline void multiply_halves(float (&sums)[BANDS][TILES][4], unsigned 
 }
 
 // Weights do not depend on the previous kernel as a rule, and a prefetch is harmless if they do.
-__device__ inline void prefetch_weights(const T* w, Index first_filter, Index first_slice,
+__device__ inline void prefetch_weights(const WEIGHT* w, Index first_filter, Index first_slice,
                                         int slices, const Sizes& sizes) {
   const Index filter = first_filter + (int)threadIdx.x % COLUMNS;
   if (filter >= (Index)sizes.filters) return;
@@ -162,23 +170,26 @@ __device__ inline void prefetch_weights(const T* w, Index first_filter, Index fi
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-conv_tiled(const T* x, const T* w, const BIAS* bias, const T* residual, T* y, Sizes sizes) {
+conv_tiled(Operands operands, Sizes sizes) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, rank = blockIdx.x % SPLIT;
   Index row_tile = blockIdx.x / SPLIT;
   const Index first_filter = sizes.column_tiles.split(row_tile) * COLUMNS;
   const Index first_slice = rank * (Index)sizes.slices;
-  const int slices = min((Index)sizes.slices, ((Index)sizes.depth + SLICE - 1) / SLICE - first_slice);
+  const Index all_slices = ((Index)sizes.depth + SLICE - 1) / SLICE;
+  const int slices = min((Index)sizes.slices, all_slices - first_slice);
   const unsigned ring = shared_address(dynamic_shared());
   Loader loader(row_tile * ROWS, first_filter, sizes);
 #if SPLIT > 1
   cluster_announce_start();
 #endif
-  if (row_tile == 0) prefetch_weights(w, first_filter, first_slice, slices, sizes);
-  await_predecessor();
+  if (row_tile == 0) prefetch_weights(operands.w, first_filter, first_slice, slices, sizes);
+  await_predecessor<false>();
+  loader.padding = (uint8)operands.x_zero().get() * ONES;
 
 #pragma unroll
-  for (int slice = 0; slice < STAGES - 1; slice++) {
-    if (slice < slices) loader.load(ring + slice * STAGE_BYTES, first_slice + slice, x, w, sizes);
+  for (int slice = 0; slice < AHEAD; slice++) {
+    const unsigned to = ring + slice * STAGE_BYTES;
+    if (slice < slices) loader.load(to, first_slice + slice, operands, sizes);
     commit_copies();
   }
 
@@ -186,59 +197,90 @@ conv_tiled(const T* x, const T* w, const BIAS* bias, const T* residual, T* y, Si
   const Index own_pixel = row_tile * ROWS + warp % WARPS_DOWN * 16 + lane / 4;
   const Index own_filter = first_filter + warp / WARPS_DOWN * TILES * 8 + lane % 4 * 8;
   auto owner = [&](int piece) { return (piece * WARPS + warp) % SPLIT; };
-  auto find = [&](int piece, Index& place) {
+  auto find = [&](int piece, int64 step, Index& place) {
     const int band = piece / GROUPS / 2, half = piece / GROUPS % 2;
     const Index pixel = own_pixel + band * WARPS_DOWN * 16 + half * 8;
     const Index filter = own_filter + piece % GROUPS * 32;
-    place = pixel * (Index)sizes.filters + filter;
+    place = pixel * (Index)step + filter;
     return owner(piece) == rank && pixel < (Index)sizes.pixels && filter < (Index)sizes.filters;
   };
-  Packed<T, 8> residuals[PIECES];
+  Packed<RESIDUAL, 8> residuals[PIECES];
 #pragma unroll
   for (int piece = 0; piece < PIECES; piece++) {
-    if (Index place; HAS_RESIDUAL && find(piece, place)) residuals[piece].load(residual + place);
+    if (Index place; HAS_RESIDUAL && find(piece, sizes.residual_step, place)) {
+      residuals[piece].load(operands.residual + place);
+    }
   }
-  float sums[BANDS][TILES][4];
+#if QUANTIZED
+  // The epilogue would wait for each group's scales in turn, so they too are fetched now.
+  float* factors = reinterpret_cast<float*>(dynamic_shared() + sizes.factors_at);
+  Finisher<1> column;
+  column.prepare(operands,
+                 min(first_filter + (int)threadIdx.x % COLUMNS, (Index)sizes.filters - 1));
+#endif
+  Sum sums[BANDS][TILES][4], window_sums[BANDS][4] = {};
 #pragma unroll
   for (int group = 0; group < GROUPS; group++) {
     const Index filter = own_filter + group * 32;
-    start_group(sums, group, bias + filter, rank == 0 && filter < (Index)sizes.filters);
+    start_group(sums, group, operands, filter, rank == 0 && filter < (Index)sizes.filters,
+                sizes.depth, (Index)sizes.filters * (Index)sizes.depth);
   }
 
-  int stage = 0, free_stage = STAGES - 1;
-#pragma unroll 1
-  for (int slice = 0; slice < slices; slice++) {
-    await_copies<STAGES - 2>();
-    if constexpr (WARP_GROUPS) publish_to_products();
-    __syncthreads();
-    if constexpr (WARP_GROUPS) multiply_halves(sums, ring + stage * STAGE_BYTES);
-    if (const int ahead = slice + STAGES - 1; ahead < slices) {
-      loader.load(ring + free_stage * STAGE_BYTES, first_slice + ahead, x, w, sizes);
-    }
-    commit_copies();
-    if constexpr (WARP_GROUPS) await_products<0>();
-    else if constexpr (is_half<T>) multiply_halves(sums, ring + stage * STAGE_BYTES);
-    else multiply_floats(sums, dynamic_shared() + stage * STAGE_BYTES);
-    free_stage = stage;
-    stage = stage + 1 == STAGES ? 0 : stage + 1;
+#if QUANTIZED
+  if (threadIdx.x < COLUMNS) {
+    factors[threadIdx.x] = column.scales[0];
+    factors[COLUMNS + threadIdx.x] = column.biases[0];
   }
-  if constexpr (WARP_GROUPS) {
+#endif
+  auto pin_sums = [&] {
 #pragma unroll
     for (int i = 0; i < PIECES * 8; i++) pin(sums[i / 4 / TILES][i / 4 % TILES][i % 4]);
+  };
+  // Without these two, the compiler makes each product wait for the one before.
+  if constexpr (OVERLAP) pin_sums();
+  if constexpr (SPLIT == 1) __builtin_assume(slices > 0);
+
+  int stage = 0, free_stage = AHEAD;
+#pragma unroll 1
+  for (int slice = 0; slice < slices; slice++) {
+    await_copies<AHEAD - 1>();
+    if constexpr (WARP_GROUPS) publish_to_products();
+    __syncthreads();
+    const unsigned buffer = ring + stage * STAGE_BYTES;
+    if constexpr (WARP_GROUPS) multiply_on_cores(sums, window_sums, buffer);
+    if (const int ahead = slice + AHEAD; ahead < slices) {
+      loader.load(ring + free_stage * STAGE_BYTES, first_slice + ahead, operands, sizes);
+    }
+    commit_copies();
+    if constexpr (WARP_GROUPS) await_products<OVERLAP>();
+    else if constexpr (sizeof(INPUT) < 4) multiply_on_cores(sums, window_sums, buffer);
+    else multiply_floats(sums, dynamic_shared() + stage * STAGE_BYTES);
+    free_stage = free_stage + 1 == STAGES ? 0 : free_stage + 1;
+    stage = stage + 1 == STAGES ? 0 : stage + 1;
+  }
+  admit_successor();
+  if constexpr (WARP_GROUPS) {
+    await_products<0>();
+    pin_sums();
+  }
+#pragma unroll
+  for (int group = 0; group < GROUPS * HAS_W_ZERO; group++) {
+    const Index filter = own_filter + group * 32;
+    if (filter < (Index)sizes.filters) correct_group(sums, group, operands, filter, window_sums);
   }
 
 #if SPLIT > 1
-  // Each block is sent its own pieces as float[piece][sender][2][lane][4].
-  float* inbox = reinterpret_cast<float*>(dynamic_shared() + sizes.ring_bytes) + lane * 4;
+  // Each block is sent its own pieces as Sum[piece][sender][2][lane][4].
+  Sum* inbox = reinterpret_cast<Sum*>(dynamic_shared() + sizes.ring_bytes) + lane * 4;
   auto slot = [&](int piece, int sender) {
     return inbox + ((piece * WARPS + warp) / SPLIT * SPLIT + sender) * 256;
   };
   cluster_wait();  // a block's memory may be written only once it has started
 #pragma unroll
   for (int piece = 0; piece < PIECES; piece++) {
-    float values[8];
+    Sum values[8];
     gather(values, sums[piece / GROUPS / 2], piece % GROUPS, piece / GROUPS % 2);
-    float* place = in_block(slot(piece, rank), owner(piece));
+    Sum* place = in_block(slot(piece, rank), owner(piece));
     store<4>(place, values);
     store<4>(place + 128, values + 4);
   }
@@ -246,15 +288,32 @@ conv_tiled(const T* x, const T* w, const BIAS* bias, const T* residual, T* y, Si
   cluster_wait();
 #endif
 
+  Finisher<8> finisher;
+  finisher.prepare(operands, 0);
 #pragma unroll
-  for (int piece = 0; piece < PIECES; piece++) {
+  for (int turn = 0; turn < PIECES; turn++) {
+    // Scales are loaded once for a group. Without them, a row's stores are best kept together.
+    const int piece = QUANTIZED ? turn % (BANDS * 2) * GROUPS + turn / (BANDS * 2) : turn;
+#if QUANTIZED
+    if (piece < GROUPS) {
+      const float* own = factors + (own_filter - first_filter) + piece * 32;
+      Packed<float, 8> scales, biases;
+      scales.load(own);
+      biases.load(own + COLUMNS);
+#pragma unroll
+      for (int i = 0; i < 8; i++) {
+        finisher.scales[i] = scales.item[i];
+        finisher.biases[i] = biases.item[i];
+      }
+    }
+#endif
     Index place;
-    if (!find(piece, place)) continue;
-    float values[8] = {};
+    if (!find(piece, sizes.y_step, place)) continue;
+    Sum values[8] = {};
 #if SPLIT > 1
 #pragma unroll
     for (int part = 0; part < SPLIT * 2; part++) {
-      Packed<float, 4> sent;
+      Packed<Sum, 4> sent;
       sent.load(slot(piece, part / 2) + part % 2 * 128);
 #pragma unroll
       for (int i = 0; i < 4; i++) values[part % 2 * 4 + i] += sent.item[i];
@@ -262,6 +321,6 @@ conv_tiled(const T* x, const T* w, const BIAS* bias, const T* residual, T* y, Si
 #else
     gather(values, sums[piece / GROUPS / 2], piece % GROUPS, piece / GROUPS % 2);
 #endif
-    finish(y + place, values, residuals[piece]);
+    finisher(operands.y + place, values, residuals[piece]);
   }
 }

@@ -32,7 +32,7 @@ __device__ inline void finish(T* place, Sum (&sums)[N], const Packed<T, N>& resi
     packed.store(place);
   } else {
 #pragma unroll
-    for (int i = 0; i < N; i++) sums[i] = activate<kind>(sums[i]);
+    for (int i = 0; i < N; i++) sums[i] = activate<kind, is_half<T>>(sums[i]);
     store<N>(place, sums);
   }
 }

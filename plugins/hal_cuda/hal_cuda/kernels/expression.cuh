@@ -60,11 +60,12 @@ struct Chunk {
   }
 
   // Loads the line's vector of this number, to which the offsets already point.
+  template <bool KNOWN_WHOLE = false>
   __device__ void load(const Slots& slots, const Line& line, Index number) {
     first = number * (Index)line.pitch;
 #define LOAD_WHOLE(N, TYPE, MODE) x##N.load<true>(slots, offsets, line, VECTOR);
 #define LOAD_EACH(N, TYPE, MODE) x##N.load<false>(slots, offsets, line, left(line));
-    if (is_whole(line)) {
+    if (KNOWN_WHOLE || is_whole(line)) {
       INPUTS(LOAD_WHOLE)
     } else {
       INPUTS(LOAD_EACH)

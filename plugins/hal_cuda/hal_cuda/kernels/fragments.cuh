@@ -4,9 +4,8 @@
 // and lane / 4 + 8. Filters are dealt to the columns so that, over four tiles, those are eight
 // neighbouring channels: one 16-byte store, with no trip through shared memory.
 
-#include "epilogue.cuh"
-
-constexpr bool BFLOAT = same<T, bfloat16>;
+#include "operands.cuh"
+#include "products.cuh"
 
 __device__ inline int filter_of_column(int column) {
   return (column & ~31) + (column >> 1 & 3) * 8 + (column >> 3 & 3) * 2 + (column & 1);
@@ -14,19 +13,55 @@ __device__ inline int filter_of_column(int column) {
 
 // Collects this lane's channels of one `group` of 32 columns, in the upper or lower `half`.
 template <int TILES>
-__device__ inline void gather(float (&to)[8], const float (&sums)[TILES][4], int group, int half) {
+__device__ inline void gather(Sum (&to)[8], const Sum (&sums)[TILES][4], int group, int half) {
 #pragma unroll
   for (int i = 0; i < 8; i++) to[i] = sums[group * 4 + i / 2][half * 2 + i % 2];
 }
 
-// Starts one `group` of columns from the bias of this lane's channels, if that is `wanted`.
+// The tensor cores multiply x and w as they are. With zero points, a sum lacks
+//   x_zero * (depth * w_zero - the filter's sum) - w_zero * the window's sum.
+// The filters' sums are packed after the weights, and a product with ones gives the windows'.
+
+constexpr unsigned ONES = 0x01010101;
+
+// Starts one `group` of columns, of which this lane's first is `filter`, if that is `wanted`.
 template <int BANDS, int TILES>
-__device__ inline void start_group(float (&sums)[BANDS][TILES][4], int group, const BIAS* bias,
-                                   bool wanted) {
-  float biases[8];
-  start(biases, bias, wanted);
+__device__ inline void start_group(Sum (&sums)[BANDS][TILES][4], int group,
+                                   const Operands& operands, Index filter, bool wanted, int depth,
+                                   Index weights) {
+  Sum starts[8];
+  start(starts, operands.bias + filter, wanted);
+#if QUANTIZED
+  if constexpr (HAS_X_ZERO) {
+    // Without a branch, the loads of all groups are in flight together.
+    const int x_zero = wanted ? operands.x_zero().get() : 0;
+    filter = wanted ? filter : 0;
+    Packed<unsigned, 8> filter_sums;
+    filter_sums.load(reinterpret_cast<const unsigned*>(operands.w + weights) + filter);
+    const auto w_zeros = operands.w_zero().from<8>(filter);
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+      starts[i] += x_zero * (depth * w_zeros.item[i] - filter_sums.item[i]);
+    }
+  }
+#endif
 #pragma unroll
   for (int i = 0; i < BANDS * 16; i++) {
-    sums[i / 16][group * 4 + i / 4 % 4][i % 4] = biases[i / 4 % 4 * 2 + i % 2];
+    sums[i / 16][group * 4 + i / 4 % 4][i % 4] = starts[i / 4 % 4 * 2 + i % 2];
   }
+}
+
+// Takes w_zero times the windows' sums from one `group` of columns, which must exist.
+template <int BANDS, int TILES>
+__device__ inline void correct_group(Sum (&sums)[BANDS][TILES][4], int group,
+                                     const Operands& operands, Index filter,
+                                     const Sum (&window_sums)[BANDS][4]) {
+#if QUANTIZED
+  const auto w_zeros = operands.w_zero().from<8>(filter);
+#pragma unroll
+  for (int i = 0; i < BANDS * 16; i++) {
+    const unsigned window_sum = window_sums[i / 16][i % 4];
+    sums[i / 16][group * 4 + i / 4 % 4][i % 4] -= w_zeros.item[i / 4 % 4 * 2 + i % 2] * window_sum;
+  }
+#endif
 }

@@ -72,7 +72,7 @@ norm_rows(const T* x, const WEIGHT* weight, const BIAS* bias, T* y, Sizes sizes)
 #if CLUSTER > 1
   cluster_announce_start();
 #endif
-  await_predecessor();
+  await_predecessor<false>();
 
   Packed<T, VECTOR> xs[HELD];
 #pragma unroll

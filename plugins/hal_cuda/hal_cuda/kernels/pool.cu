@@ -40,7 +40,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) pool(const T* x, T* y, Siz
   y += number * (Index)sizes.y[0] + channel * (Index)sizes.y[1] + place;
   await_predecessor();
 
-  const Sum neutral = AVERAGE ? 0 : -infinity();
+  constexpr Sum LEAST_BYTE = same<T, int8> ? -128 : 0;
+  const Sum neutral = AVERAGE ? 0 : sizeof(T) == 1 ? LEAST_BYTE : -infinity();
   Sum results[VECTOR];
 #pragma unroll
   for (int i = 0; i < VECTOR; i++) results[i] = neutral;

@@ -20,7 +20,6 @@ constexpr Kind kind = Kind::KIND;
 constexpr bool FINDS = kind == Kind::argmax || kind == Kind::argmin;
 constexpr bool RISES = kind == Kind::max || kind == Kind::argmax;
 constexpr int WIDTH = ACROSS ? VECTOR : 1;
-constexpr int UNROLL = INPUT_COUNT > 2 ? 2 : 4;
 constexpr Index NOWHERE = ~0ull >> (WIDE ? 1 : 33);  // later than every place
 using Value = VALUE_TYPE;
 
@@ -63,36 +62,45 @@ struct Extreme {
 
 using Partial = Choice<FINDS, Extreme, Total>::Type;
 
+__device__ inline Partial nothing() { return Partial::of((Value)(IDENTITY), NOWHERE); }
+
+// If every vector is WHOLE, no branch stands between the loads: a spare one repeats the last.
+template <bool WHOLE>
 __device__ inline void add_terms(Partial (&partials)[WIDTH], const Slots& slots, const Sizes& sizes,
                                  const Member& own, const Offsets& start, Index column) {
+  constexpr int UNROLL = INPUT_COUNT > 2 ? 2 : 4;
   const Line& line = sizes.line;
   const int lanes = sizes.team.lanes.value;
   for (Index first = own.begin + own.lane; first < own.end; first += UNROLL * lanes) {
     Chunk chunks[UNROLL];
 #pragma unroll
     for (int turn = 0; turn < UNROLL; turn++) {
-      if (first + turn * lanes >= own.end) break;
+      if (!WHOLE && first + turn * lanes >= own.end) break;
       chunks[turn].offsets = start;
-      const Index along = sizes.reduced.advance(chunks[turn].offsets, first + turn * lanes);
-      chunks[turn].load(slots, line, ACROSS ? column : along);
+      const Index term = min(first + turn * lanes, own.end - 1);
+      const Index along = sizes.reduced.advance(chunks[turn].offsets, term);
+      chunks[turn].template load<WHOLE>(slots, line, ACROSS ? column : along);
     }
 #pragma unroll
     for (int turn = 0; turn < UNROLL; turn++) {
-      if (first + turn * lanes >= own.end) break;
+      const bool exists = first + turn * lanes < own.end;
+      if (!WHOLE && !exists) break;
       const Chunk& chunk = chunks[turn];
       const Values values = chunk.compute(line);
       if constexpr (ACROSS) {
 #pragma unroll
         for (int i = 0; i < WIDTH; i++) {
-          partials[i].merge(Partial::of(values.y0[i], first + turn * lanes));
+          const Partial term = Partial::of(values.y0[i], first + turn * lanes);
+          partials[i].merge(exists ? term : nothing());
         }
       } else {
         Partial part = Partial::of(values.y0[0], chunk.first);
 #pragma unroll
         for (int i = 1; i < VECTOR; i++) {
-          if (chunk.has(line, i)) part.append(Partial::of(values.y0[i], chunk.position(line, i)));
+          if (!WHOLE && !chunk.has(line, i)) continue;
+          part.append(Partial::of(values.y0[i], chunk.position(line, i)));
         }
-        partials[0].merge(part);
+        partials[0].merge(exists ? part : nothing());
       }
     }
   }
@@ -124,8 +132,8 @@ reduce(Slots slots, Partial* workspace, Sizes sizes) {
   const Index column = sizes.kept.advance(start, own.is_active ? own.item : 0);
   Partial partials[WIDTH];
 #pragma unroll
-  for (Partial& partial : partials) partial = Partial::of((Value)(IDENTITY), NOWHERE);
-  await_predecessor();
+  for (Partial& partial : partials) partial = nothing();
+  await_predecessor<false>();
 
   if (sizes.takes_partials) {
 #pragma unroll 4
@@ -134,8 +142,10 @@ reduce(Slots slots, Partial* workspace, Sizes sizes) {
 #pragma unroll
       for (int i = 0; i < WIDTH; i++) partials[i].merge(from[i]);
     }
+  } else if (sizes.line.is_packed && sizes.line.length % VECTOR == 0) {
+    add_terms<true>(partials, slots, sizes, own, start, column);
   } else {
-    add_terms(partials, slots, sizes, own, start, column);
+    add_terms<false>(partials, slots, sizes, own, start, column);
   }
   merge_team(partials, team, own.lane);
   if (own.lane || !own.is_active) return;
