@@ -1,10 +1,12 @@
-"""An `onnx.backend` for convolutional networks. This module can stand wherever a backend does."""
+"""An `onnx.backend` on `hal.jit`. This module can stand wherever a backend does."""
 
 from hal_core.integrations._extras import require
 
 require("onnx")
 
-from hal_core.integrations.onnx.backend import OPERATORS, Backend, PreparedModel  # noqa: E402
+from hal_core.integrations.onnx.backend import Backend, PreparedModel  # noqa: E402
+from hal_core.integrations.onnx.graph import ValueInfo  # noqa: E402
+from hal_core.integrations.onnx.reading import OPERATORS  # noqa: E402
 
 is_compatible = Backend.is_compatible
 prepare = Backend.prepare
@@ -16,6 +18,7 @@ __all__ = [
     "OPERATORS",
     "Backend",
     "PreparedModel",
+    "ValueInfo",
     "is_compatible",
     "prepare",
     "run_model",

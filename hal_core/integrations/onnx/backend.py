@@ -2,83 +2,199 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping
+import time
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx.backend import base
 
 import hal_core as hal
-from hal_core.contract._arguments import read_array
-from hal_core.integrations.onnx import fusion
-from hal_core.integrations.onnx.arithmetic import ARITHMETIC
-from hal_core.integrations.onnx.network import FLOATS, Input, Network, read
-from hal_core.integrations.onnx.program import Program
-from hal_core.integrations.onnx.views import VIEWS
-from hal_core.integrations.onnx.windows import WINDOWS
-
-OPERATORS = frozenset([*VIEWS, *ARITHMETIC, *WINDOWS, *fusion.ACTIVATIONS, "Dropout"])
-"""The operators that a model may have."""
-
-_Model = onnx.ModelProto | str | os.PathLike[str]
+from hal_core.contract._arrays import as_dtype
+from hal_core.integrations.onnx import batches
+from hal_core.integrations.onnx.feeds import checked_feeds
+from hal_core.integrations.onnx.files import Model
+from hal_core.integrations.onnx.graph import Graph, ValueInfo
+from hal_core.integrations.onnx.namespaces import HALVES
+from hal_core.integrations.onnx.precision import in_half_precision
+from hal_core.integrations.onnx.reading import read
+from hal_core.integrations.onnx.runner import Call, HostStep, Part, Runner, call_stage
+from hal_core.integrations.onnx.support import check_support
 
 
 class PreparedModel(base.BackendRep):
-    """A model with its weights on `device`. Threads may share it, and then take turns."""
+    """A model that is ready to run on a device. Threads may share it.
 
-    def __init__(self, model: _Model, device: Any = "auto") -> None:
-        model = _loaded(model)
-        network = _network(model)
+    Attributes:
+        device: Where it runs.
+        inputs: What `run` must be given, in order.
+        outputs: What it returns.
+    """
+
+    def __init__(self, model: Model, device: Any = "auto", *, dtype: Any = None) -> None:
+        self._dtype = np.dtype("float32") if dtype is None else as_dtype(dtype)
+        if self._dtype not in (*HALVES, np.dtype("float32")):
+            raise hal.ArgumentError(
+                f"prepare: dtype is {self._dtype}, but must be float16, bfloat16, float32 or None."
+            )
+        self._network = network = read(model)
         self.device = hal.device(device)
-        self._inputs, self._derived = network.inputs, network.derived
-        self._program = Program(network, self.device)
-        self._results = base.namedtupledict("Outputs", [y.name for y in model.graph.output])
+        self.inputs = tuple(info for info, x in network.inputs.items() if x.array is None)
+        self.outputs = network.outputs
+        self._optional = [info for info, x in network.inputs.items() if x.array is not None]
+        self._results = base.namedtupledict("Outputs", [info.name for info in self.outputs])
+        self._runners: dict[tuple[tuple[ValueInfo, ...], bool], Runner | None] = {}
+        self._runner(self.inputs)
 
-    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Return the outputs as arrays, to be picked by place or by name.
+    def run(self, inputs: Any, *, numpy: bool = True, **kwargs: Any) -> tuple[Any, ...]:
+        """Run on the device's current stream.
 
-        `inputs` is a list in the model's order, a mapping by name, or the only input itself.
+        Args:
+            inputs: A list in the model's order, a mapping by name, or the only input itself. Each
+                is an array, or a tensor on any device.
+            numpy: With False the results are tensors on the device, and nothing waits for them.
+            **kwargs: Ignored, with a warning.
+
+        Returns:
+            The outputs, to be picked by place or by name.
+
+        Raises:
+            ArgumentError: An input does not fit the model, or a node cannot take what it gets.
+            UnsupportedError: No entry of the device can do a node.
         """
-        names = list(self._inputs)
-        if not isinstance(inputs, Mapping):
-            listed = inputs if isinstance(inputs, list | tuple) else [inputs]
-            if len(listed) != len(names):
-                raise hal.ArgumentError(f"run: {len(listed)} inputs were given for {names}.")
-            inputs = dict(zip(names, listed, strict=True))
-        if set(inputs) != set(names):
-            raise hal.ArgumentError(f"run: the inputs are {list(inputs)}, but must be {names}.")
-        feeds = {name: _checked(name, inputs[name], self._inputs[name]) for name in names}
-        for name, (source, derive) in self._derived.items():
-            feeds[name] = derive(np.asarray(feeds[source]))
-        return self._results(*self._program.run(feeds))
+        _warn_of("run", kwargs)
+        outputs = self._run(inputs, call_stage)
+        return self._results(*map(_own_array if numpy else self._on_device, outputs))
+
+    def explain(self, inputs: Any) -> hal.Explanation:
+        """Run, and return the steps. One on the host has the entry "host:<operator>"."""
+        steps: list[hal.ExplainedStep] = []
+
+        def call(stage: Part | HostStep, arguments: list[Any]) -> Sequence[Any]:
+            results = call_stage(stage, arguments)
+            if isinstance(stage, Part):
+                steps.extend(stage.function.explain(*arguments).steps)
+            else:
+                kind = stage.node.kind
+                step = hal.ExplainedStep(
+                    operations=(kind,),
+                    labels=(stage.node.name,),
+                    entry=f"host:{kind}",
+                    device="host",
+                    nbytes=sum(x.nbytes for x in (*arguments, *results) if x is not None),
+                )
+                steps.append(step)
+            return results
+
+        self._run(inputs, call)
+        return hal.Explanation(tuple(steps))
+
+    def profile(self, inputs: Any) -> list[hal.ProfileRecord]:
+        """Run step by step, and return the time of each step of `explain`."""
+        records: list[hal.ProfileRecord] = []
+
+        def call(stage: Part | HostStep, arguments: list[Any]) -> Sequence[Any]:
+            if isinstance(stage, Part):
+                records.extend(stage.function.profile(*arguments))
+                return call_stage(stage, arguments)
+            self.device.current_stream.synchronize()
+            start = time.perf_counter_ns()
+            results = call_stage(stage, arguments)
+            self.device.current_stream.synchronize()
+            record = hal.ProfileRecord(
+                name=stage.node.name,
+                entry=f"host:{stage.node.kind}",
+                start_ns=start,
+                duration_ns=time.perf_counter_ns() - start,
+            )
+            records.append(record)
+            return results
+
+        self._run(inputs, call)
+        return records
+
+    def _run(self, inputs: Any, call: Call) -> list[Any]:
+        feeds = checked_feeds(inputs, self.inputs, self._optional)
+        names, other = tuple(feeds), batches.other_batch(feeds)
+        if not other:
+            return self._runner(names).run([*feeds.values()], call)
+        is_one_batch = len(other) == len(feeds) and len(set(other.values())) == 1
+        if is_one_batch and (whole := self._runner(names, any_batch=True)):
+            return whole.run([*feeds.values()], call)
+        return batches.sample_by_sample(feeds, lambda x: self._runner(names).run(x, call))
+
+    def _runner(self, inputs: tuple[ValueInfo, ...], *, any_batch: bool = False) -> Any:
+        """Return the runner for these inputs. A weight that is fed is no longer a constant."""
+        if (key := (inputs, any_batch)) not in self._runners:
+            network = self._network
+            values = [network.inputs[info] for info in inputs]
+            graph: Graph | None = Graph(values, network.graph.outputs, network.graph.nodes)
+            if graph and any_batch:
+                graph = batches.for_any_batch(graph, [*inputs])
+            if graph and self._dtype in HALVES:
+                graph = in_half_precision(graph, self._dtype)
+            if graph:
+                check_support(graph, self.device)
+            self._runners[key] = graph and Runner(graph, self.device)
+        return self._runners[key]
+
+    def _on_device(self, y: Any) -> hal.Tensor:
+        return y.to(self.device) if isinstance(y, hal.Tensor) else self.device.tensor(y)
+
+
+def _own_array(y: Any) -> Any:
+    return np.asarray(y.numpy(), order="C") if isinstance(y, hal.Tensor) else np.array(y, order="C")
+
+
+def _warn_of(call: str, unknown: dict[str, Any]) -> None:
+    if unknown:
+        warnings.warn(f"{call}: {sorted(unknown)} are ignored.", hal.HalWarning, stacklevel=3)
 
 
 class Backend(base.Backend):
     """A device is anything that `hal.device` takes, which includes ONNX's "CPU" and "CUDA:1"."""
 
     @classmethod
-    def prepare(cls, model: _Model, device: Any = "auto", **kwargs: Any) -> PreparedModel:
-        """Put a model, or the one in a file, on a device. Raise UnsupportedError if it cannot."""
-        return PreparedModel(model, device)
+    def prepare(
+        cls, model: Model, device: Any = "auto", *, dtype: Any = None, **kwargs: Any
+    ) -> PreparedModel:
+        """Read a model for a device.
+
+        Args:
+            model: A `ModelProto`, or a file's path.
+            device: Anything that `hal.device` takes.
+            dtype: "float16" or "bfloat16" computes a float32 model in that type. Its inputs and
+                outputs stay float32.
+            **kwargs: Ignored, with a warning.
+
+        Returns:
+            The model, which compiles itself for each set of shapes as it meets them.
+
+        Raises:
+            ArgumentError: The model is damaged, or its weights are missing.
+            UnsupportedError: It has an operator or type that cannot run there, or is too large.
+            DeviceNotFoundError: There is no such device.
+        """
+        _warn_of("prepare", kwargs)
+        return PreparedModel(model, device, dtype=dtype)
 
     @classmethod
-    def is_compatible(cls, model: _Model, device: Any = "auto", **kwargs: Any) -> bool:
-        """Say whether `prepare` accepts the model's operators and types."""
+    def is_compatible(cls, model: Model, device: Any = "auto", **kwargs: Any) -> bool:
+        """Say whether the device is there, and `prepare` accepts the model for it."""
         try:
-            _network(_loaded(model))
-        except hal.UnsupportedError:
+            cls.prepare(model, device, **kwargs)
+        except (hal.UnsupportedError, hal.DeviceNotFoundError):
             return False
         return True
 
     @classmethod
     def run_model(
-        cls, model: _Model, inputs: Any, device: Any = "auto", **kwargs: Any
+        cls, model: Model, inputs: Any, device: Any = "auto", **kwargs: Any
     ) -> tuple[Any, ...]:
         """Prepare a model and run it once."""
-        return cls.prepare(model, device).run(inputs)
+        return cls.prepare(model, device, **kwargs).run(inputs)
 
     @classmethod
     def run_node(
@@ -98,12 +214,7 @@ class Backend(base.Backend):
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for name, x in feeds.items()
         ]
-        # The checker wants a type for each output, but nothing reads it.
-        outputs = [
-            helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ())
-            for name in node.output
-            if name
-        ]
+        outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
         opset = helper.make_opsetid("", kwargs.get("opset_version", onnx.defs.onnx_opset_version()))
         graph = helper.make_graph([node], node.op_type, declared, outputs)
         return cls.run_model(helper.make_model(graph, opset_imports=[opset]), feeds, device)
@@ -115,44 +226,3 @@ class Backend(base.Backend):
             return hal.device_info(device).validity is hal.Validity.VALID
         except hal.ArgumentError:
             return False
-
-
-def _loaded(model: _Model) -> onnx.ModelProto:
-    if isinstance(model, onnx.ModelProto):
-        return model
-    if not isinstance(model, str | os.PathLike):
-        raise hal.ArgumentError(
-            f"The model is of type {type(model).__name__}, but must be a ModelProto or a path."
-        )
-    try:
-        return onnx.load(model)
-    except (OSError, DecodeError) as error:
-        raise hal.ArgumentError(f"{os.fspath(model)} cannot be read as ONNX: {error}") from None
-
-
-def _network(model: onnx.ModelProto) -> Network:
-    network = read(model, OPERATORS)
-    fusion.rewrite(network)
-    return network
-
-
-def _checked(name: str, value: Any, wanted: Input) -> Any:
-    shared = wanted.dtype in FLOATS and hasattr(value, "__dlpack__")
-    if shared and not isinstance(value, np.ndarray):
-        value = hal.from_dlpack(value)
-    else:
-        value = read_array(value, f"run: the input {name!r}")
-    if value.dtype != wanted.dtype:
-        raise hal.ArgumentError(
-            f"run: the input {name!r} is {value.dtype.name}, but the model takes "
-            f"{wanted.dtype.name}. Convert it with `astype`."
-        )
-    # The batch may differ from the declared one, which is often just that of the exporter's sample.
-    if wanted.shape is not None and (
-        value.ndim != len(wanted.shape)
-        or any(n not in (None, m) for n, m in zip(wanted.shape[1:], value.shape[1:], strict=True))
-    ):
-        raise hal.ArgumentError(
-            f"run: the input {name!r} has shape {value.shape}, but the model takes {wanted.shape}."
-        )
-    return value

@@ -1,0 +1,2 @@
+def check_support(graph, device):
+    pass
