@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,8 +26,17 @@ from hal_core.runtime.tensors.view import View
 _HOLE: Any = Tensor.__new__(Tensor)
 
 
+def _program(graph: Graph, externals: Any, results: Any, written: Any) -> Program:
+    device = externals[0].device
+    return Program(device, lower(graph, device, externals), results, written)
+
+
 def compile_call(
-    function: Callable[..., Any], call: Any, views: Sequence[View], constants: Constants
+    function: Callable[..., Any],
+    call: Any,
+    views: Sequence[View],
+    constants: Constants,
+    finish: Callable[..., Program | None] = _program,
 ) -> tuple[Program | None, Any]:
     """Return the program of `function(*call[0], **call[1])`, and the nest of its results.
 
@@ -34,12 +44,13 @@ def compile_call(
     made, fewer of them are tried.
     """
     *bolder, plainest = passes.LEVELS
+    attempt = functools.partial(_compile, function, call, views, constants, finish)
     for level in bolder:
         try:
-            return contextvars.copy_context().run(_compile, function, call, views, constants, level)
+            return contextvars.copy_context().run(attempt, level)
         except UnsupportedError:
             continue
-    return contextvars.copy_context().run(_compile, function, call, views, constants, plainest)
+    return contextvars.copy_context().run(attempt, plainest)
 
 
 def _compile(
@@ -47,6 +58,7 @@ def _compile(
     call: Any,
     views: Sequence[View],
     constants: Constants,
+    finish: Callable[..., Program | None],
     level: Sequence[passes.Pass],
 ) -> tuple[Program | None, Any]:
     graph = Graph(constants)
@@ -75,8 +87,7 @@ def _compile(
             for rewrite in level:
                 if rewrite(graph):
                     graph.tidy()
-        device = externals[0].device
-        return Program(device, lower(graph, device, externals), results, written), nest
+        return finish(graph, externals, results, written), nest
     finally:
         for node in graph.nodes:
             node.users, node.others = [], ()  # Cycles would keep constants until a collection.

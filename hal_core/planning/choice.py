@@ -73,6 +73,14 @@ def prepare(
     return Prepared(plan, step, outputs, packer, all_candidates=all_candidates)
 
 
+def check_offered(name: str, form: Form, outputs: list[Layout], options: Options) -> None:
+    """Raise as `prepare` would where nothing is on offer, but build no entry."""
+    if form.given and not options.host_fallback:
+        search = Search(outputs[0].device, form, replace(options, entry=None))
+        if search.best(lambda candidate: candidate.excluded is None) is None:
+            raise _refusal(name, search)
+
+
 def _choose(search: Search) -> tuple[EntryCandidate | None, str]:
     problem, options = search.problem, search.options
     if problem is None:
