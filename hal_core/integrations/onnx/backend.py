@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,11 @@ from hal_core.contract._arrays import as_dtype
 from hal_core.integrations.onnx import batches
 from hal_core.integrations.onnx.feeds import checked_feeds
 from hal_core.integrations.onnx.files import Model
-from hal_core.integrations.onnx.graph import Graph, ValueInfo
+from hal_core.integrations.onnx.graph import Graph, Node, ValueInfo
 from hal_core.integrations.onnx.namespaces import HALVES
 from hal_core.integrations.onnx.precision import in_half_precision
 from hal_core.integrations.onnx.reading import read
 from hal_core.integrations.onnx.runner import Call, HostStep, Part, Runner, call_stage
-from hal_core.integrations.onnx.support import check_support
 
 
 class PreparedModel(base.BackendRep):
@@ -45,7 +45,7 @@ class PreparedModel(base.BackendRep):
         self.outputs = network.outputs
         self._optional = [info for info, x in network.inputs.items() if x.array is not None]
         self._results = base.namedtupledict("Outputs", [info.name for info in self.outputs])
-        self._runners: dict[tuple[tuple[ValueInfo, ...], bool], Runner | None] = {}
+        self._runners: dict[tuple[tuple[ValueInfo, ...], bool], Runner | Node] = {}
         self._runner(self.inputs)
 
     def run(self, inputs: Any, *, numpy: bool = True, **kwargs: Any) -> tuple[Any, ...]:
@@ -115,29 +115,27 @@ class PreparedModel(base.BackendRep):
         self._run(inputs, call)
         return records
 
-    def _run(self, inputs: Any, call: Call) -> list[Any]:
+    def _run(self, inputs: Any, call: Call) -> Any:
         feeds = checked_feeds(inputs, self.inputs, self._optional)
         names, other = tuple(feeds), batches.other_batch(feeds)
         if not other:
             return self._runner(names).run([*feeds.values()], call)
-        is_one_batch = len(other) == len(feeds) and len(set(other.values())) == 1
-        if is_one_batch and (whole := self._runner(names, any_batch=True)):
+        whole = None
+        if len(other) == len(feeds) and len(set(other.values())) == 1:
+            whole = self._runner(names, any_batch=True)
+        if isinstance(whole, Runner):
             return whole.run([*feeds.values()], call)
-        return batches.sample_by_sample(feeds, lambda x: self._runner(names).run(x, call))
+        return batches.sample_by_sample(feeds, lambda x: self._runner(names).run(x, call), whole)
 
     def _runner(self, inputs: tuple[ValueInfo, ...], *, any_batch: bool = False) -> Any:
-        """Return the runner for these inputs. A weight that is fed is no longer a constant."""
+        """Return the runner for these inputs, or else the node that forbids `any_batch`."""
         if (key := (inputs, any_batch)) not in self._runners:
-            network = self._network
-            values = [network.inputs[info] for info in inputs]
-            graph: Graph | None = Graph(values, network.graph.outputs, network.graph.nodes)
-            if graph and any_batch:
-                graph = batches.for_any_batch(graph, [*inputs])
-            if graph and self._dtype in HALVES:
-                graph = in_half_precision(graph, self._dtype)
-            if graph:
-                check_support(graph, self.device)
-            self._runners[key] = graph and Runner(graph, self.device)
+            # A weight that is fed becomes an input, and so is no longer a constant.
+            graph = replace(self._network.graph, inputs=[self._network.inputs[x] for x in inputs])
+            found = batches.for_any_batch(graph, inputs) if any_batch else graph
+            if isinstance(found, Graph) and self._dtype in HALVES:
+                found = in_half_precision(found, self._dtype)
+            self._runners[key] = Runner(found, self.device) if isinstance(found, Graph) else found
         return self._runners[key]
 
     def _on_device(self, y: Any) -> hal.Tensor:

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import hal_core as hal
-from hal_core.integrations.onnx.graph import Array, Graph, Node, Value, ValueInfo
+from hal_core.integrations.onnx.graph import Array, Graph, Node, ValueInfo, words
 from hal_core.integrations.onnx.namespaces import as_array, listed
 from hal_core.integrations.onnx.operators import elementwise
 from hal_core.integrations.onnx.schedule import schedule
 
-_BY_SAMPLE = frozenset(
-    "AveragePool BatchNormalization Conv ConvTranspose DepthToSpace GlobalAveragePool GlobalMaxPool "
-    "GroupNormalization InstanceNormalization LRN MaxPool SpaceToDepth".split()
+_BY_SAMPLE = words(
+    "AveragePool BatchNormalization Conv ConvTranspose DepthToSpace GlobalAveragePool "
+    "GlobalMaxPool GroupNormalization InstanceNormalization LRN MaxPool SpaceToDepth"
 )
-_ALONG_AN_AXIS = frozenset(
-    "Concat LayerNormalization LogSoftmax RMSNormalization Softmax Split".split()
-)
+_ALONG_AN_AXIS = words("Concat LayerNormalization LogSoftmax RMSNormalization Softmax Split")
 
 
 class _Rows(NamedTuple):
@@ -31,40 +29,29 @@ class _Rows(NamedTuple):
     """Each sample is known to have just one place on that axis."""
 
 
-def other_batch(feeds: Mapping[ValueInfo, Any]) -> dict[ValueInfo, int]:
-    """Return the inputs whose first size is not the declared one, with the size that it is."""
+def other_batch(feeds: Mapping[ValueInfo, Any]) -> dict[ValueInfo, tuple[int, int]]:
+    """Return the inputs whose first size is not the declared one, with that and the real one."""
     return {
-        info: x.shape[0]
+        info: (info.shape[0], x.shape[0])
         for info, x in feeds.items()
         if info.shape and isinstance(info.shape[0], int) and info.shape[0] != x.shape[0]
     }
 
 
-def for_any_batch(graph: Graph, inputs: list[ValueInfo]) -> Graph | None:
-    """Return a graph that takes a whole batch of any size, if each node keeps samples apart."""
+def for_any_batch(graph: Graph, inputs: Sequence[ValueInfo]) -> Graph | Node:
+    """Return a graph that takes a whole batch of any size, or a node that might mix its samples."""
     shapes: list[Any] = [info.shape for info in inputs]
-    if len(batches := {shape[0] for shape in shapes}) != 1:
-        return None
-    (batch,), constants = batches, schedule(graph, {}).constants
     rows = {value: _Rows(len(shape)) for value, shape in zip(graph.inputs, shapes, strict=True)}
-    nodes = []
+    constants, nodes = schedule(graph, {}).constants, []
     for node in graph.nodes:
         if not rows.keys().isdisjoint(node.needs()):
-            if node.guard or any(node.outputs[1:]) > (node.kind == "Split"):
-                return None
-            if not all(v in rows or v in constants or _is_weight(node, v) for v in node.needs()):
-                return None
-            if not (result := _follow(node, rows, constants, batch)):
-                return None
+            if not (result := _follow(node, rows, constants, shapes[0][0])):
+                return node
             rows |= dict.fromkeys(filter(None, node.outputs), result)
             if node.kind == "Reshape" and result.is_exact:
-                node = replace(node, attributes={**node.attributes, "keeps_batch": True})
+                node = replace(node, attributes=node.attributes | {"keeps_batch": True})
         nodes.append(node)
-    return Graph(graph.inputs, graph.outputs, nodes)
-
-
-def _is_weight(node: Node, value: Value) -> bool:
-    return node.kind in _BY_SAMPLE and value is not node.inputs[0]
+    return replace(graph, nodes=nodes)
 
 
 def _follow(
@@ -72,52 +59,55 @@ def _follow(
 ) -> _Rows | None:
     """Return what a node makes of such data, or None where that is not sure."""
     kind, data = node.kind, [rows[value] for value in node.inputs if value in rows]
-    x, arrays = data[0], [constants[value] for value in node.inputs if value in constants]
-    shared = all(a.ndim < x.rank or a.shape[0] == 1 == a.ndim - x.rank + 1 for a in arrays)
-    if kind in elementwise.TABLE:
-        return x if len(set(data)) == 1 and shared else None
-    if kind == "Concat":
-        return x if len(set(data)) == 1 and not arrays and (node["axis"] or 0) % x.rank else None
-    if len(data) > 1 or node.inputs[0] not in rows:
+    others = [value for value in node.inputs if value and value not in rows]
+    if node.guard or len(set(data)) != 1 or (any(node.outputs[1:]) and kind != "Split"):
         return None
-    axes = (
-        listed(constants.get(node.input(1)), node["axes"])
-        if kind not in ("Gemm", "MatMul", *_BY_SAMPLE)
-        else None
-    )
-    if kind in _BY_SAMPLE or (kind in _ALONG_AN_AXIS and node["axis"] % x.rank):
-        return x
-    if kind == "Transpose" and (node["perm"] or [1])[0] == 0:
-        return x
-    if kind in ("Gemm", "MatMul") and not node["transA"] and x.rank > 1 and arrays[0].ndim == 2:
-        return x if all(a.ndim < 2 or a.shape[0] == 1 for a in arrays[1:]) else None
-    if kind == "Flatten" and node["axis"] % x.rank == 1:
-        return x._replace(rank=2)
-    if kind == "Reshape" and axes and (axes[0] == -1 or (x.is_exact and axes[0] in (0, batch))):
-        return _Rows(len(axes), axes[0] != -1)
-    if kind.startswith("Reduce") and axes and all(axis % x.rank for axis in axes):
-        return x._replace(rank=x.rank - len(axes) * (not node["keepdims"]))
-    if kind == "Squeeze" and axes and all(axis % x.rank for axis in axes):
-        return x._replace(rank=x.rank - len(axes))
-    if kind == "Unsqueeze" and axes and all(axis % (x.rank + len(axes)) for axis in axes):
-        return x._replace(rank=x.rank + len(axes))
-    return None
+    x, is_first = data[0], len(data) == 1 and node.inputs[0] in rows
+    if kind in _BY_SAMPLE:
+        return x if is_first else None
+    if not x.rank or not all(value in constants for value in others):
+        return None
+    arrays = [constants[value] for value in others]
+    are_shared = all(a.ndim < x.rank or (a.ndim == x.rank and len(a) == 1) for a in arrays)
+    if kind in elementwise.TABLE:
+        return x if are_shared else None
+    if kind == "Concat":
+        return x if not arrays and (node["axis"] or 0) % x.rank else None
+    if not is_first:
+        return None
+    if kind in _ALONG_AN_AXIS:
+        return x if node["axis"] % x.rank and are_shared else None
+    if kind in ("Gemm", "MatMul"):
+        is_layer = not node["transA"] and x.rank > 1 and arrays[0].ndim == 2
+        return x if is_layer and all(a.ndim < 2 or len(a) == 1 for a in arrays[1:]) else None
+    if kind == "Transpose":
+        return x if (node["perm"] or [1])[0] == 0 else None
+    if kind == "Flatten":
+        return x._replace(rank=2) if node["axis"] in (1, 1 - x.rank or 1) else None
+    if kind not in ("Reshape", "Squeeze", "Unsqueeze") and not kind.startswith("Reduce"):
+        return None
+    if not (numbers := listed(constants.get(node.input(1)), node["axes"])):
+        return None
+    if kind == "Reshape":
+        is_exact = x.is_exact and numbers[0] in (0, batch)
+        return _Rows(len(numbers), is_exact) if is_exact or numbers[0] == -1 else None
+    rank = x.rank + len(numbers) * (1 if kind == "Unsqueeze" else 0 if node["keepdims"] else -1)
+    return x._replace(rank=rank) if all(n % max(rank, x.rank) for n in numbers) else None
 
 
 def sample_by_sample(
-    feeds: Mapping[ValueInfo, Any], run: Callable[[list[Any]], list[Any]]
+    feeds: Mapping[ValueInfo, Any], run: Callable[[list[Any]], list[Any]], mixer: Node | None
 ) -> list[Any]:
     """Run a model that is declared for one sample on each, and join the results."""
     other = other_batch(feeds)
-    first, count = next(iter(other.items()))
+    first, (_, count) = next(iter(other.items()))
+    culprit = f"its {mixer.kind} node {mixer.name!r}" if mixer else "it"
     refusal = (
         f"run: the input {first.name!r} has shape {feeds[first].shape}, but the model takes "
-        f"{first.shape}, and might mix the samples of another batch. Pass that shape, or export "
-        "the model with an open batch size."
+        f"{first.shape}, and {culprit} might mix the samples of another batch. Pass that shape, or "
+        "export the model with an open batch size."
     )
-    if not count or any(
-        size != count or (info.shape or ())[0] != 1 for info, size in other.items()
-    ):
+    if not count or set(other.values()) != {(1, count)}:
         raise hal.ArgumentError(refusal)
     results = []
     for n in range(count):

@@ -13,7 +13,7 @@ import onnx
 from google.protobuf.message import Error as ProtobufError  # type: ignore[import-untyped, unused-ignore]
 
 import hal_core as hal
-from hal_core.integrations.onnx.graph import BAD_DATA, Array, DType
+from hal_core.integrations.onnx.graph import BAD_DATA, Array, DType, words
 
 Model: TypeAlias = onnx.ModelProto | str | os.PathLike[str]
 
@@ -22,7 +22,7 @@ LARGEST_FILE = 2**31 - 1
 
 _TYPES = {
     getattr(onnx.TensorProto, name.upper()): np.dtype(name)
-    for name in "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 double".split()
+    for name in words("bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 double")
 } | {onnx.TensorProto.FLOAT: np.dtype("float32"), onnx.TensorProto.BFLOAT16: np.dtype(hal.bfloat16)}
 
 

@@ -124,6 +124,11 @@ class ValueInfo:
     dtype: DType
 
 
+def words(text: str) -> frozenset[str]:
+    """Return a set of names, which takes fewer lines as a text."""
+    return frozenset(text.split())
+
+
 def blamed(what: str, error: Exception) -> hal.HalError:
     """Return an error as one of ours that starts with what caused it."""
     if isinstance(error, MemoryError):

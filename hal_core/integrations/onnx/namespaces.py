@@ -11,21 +11,22 @@ from typing import Any
 import numpy as np
 
 import hal_core as hal
-from hal_core.integrations.onnx.graph import Array
+from hal_core.integrations.onnx.graph import Array, words
 
 LARGEST_ON_HOST = 2**26
 """The elements of an array that is made only to work out a shape."""
 
 HALVES = (np.dtype("float16"), np.dtype(hal.bfloat16))
 
-_SHARED = (
+_SHARED = words(
     "abs acos acosh add argmax argmin asin asinh atan atanh bitwise_and bitwise_invert "
-    "bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor broadcast_to ceil clip concat "
-    "copysign cos cosh divide equal exp expm1 floor floor_divide greater greater_equal isinf isnan "
-    "less less_equal log log1p logaddexp logical_and logical_not logical_or logical_xor max "
-    "maximum mean min minimum multiply negative pow prod reciprocal remainder round sign sin sinh "
-    "sqrt square stack subtract sum take take_along_axis tan tanh where"
-).split()
+    "bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor broadcast_to ceil clip "
+    "concat copysign cos cosh divide equal exp expm1 floor floor_divide greater "
+    "greater_equal isinf isnan less less_equal log log1p logaddexp logical_and logical_not "
+    "logical_or logical_xor max maximum mean min minimum multiply negative pow prod "
+    "reciprocal remainder round sign sin sinh sqrt square stack subtract sum take "
+    "take_along_axis tan tanh where"
+)
 
 
 def _bounded(shape: Any) -> Any:

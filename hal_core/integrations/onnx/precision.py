@@ -12,20 +12,20 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from hal_core.integrations.onnx.graph import DType, Graph, Node, Operator, Place, Value
-from hal_core.integrations.onnx.namespaces import HOST
+from hal_core.integrations.onnx.graph import DType, Graph, Node, Operator, Place, Value, words
+from hal_core.integrations.onnx.namespaces import HALVES, HOST
 
 _FLOAT32 = np.dtype("float32")
-_LAYERS = frozenset(["Conv", "ConvTranspose", "Gather", "Gemm", "MatMul"])
+_LAYERS = words("Conv ConvTranspose Gather Gemm MatMul")
 _NORMS = frozenset(f"{n}Normalization" for n in ("Batch", "Group", "Instance", "Layer", "RMS"))
+_SUMS = words("ReduceL1 ReduceSum ReduceSumSquare")
+_ARITHMETIC = words("Add Clip Div Log Max Mul Neg Pow Reciprocal Sqrt Sub")
 
 
 def _narrow(xp: Any, node: Node, x: Any) -> Any:
     """Convert so that a mask's lowest float stays finite, and a small epsilon above zero."""
-    if x is None:
-        return None
     dtype = node["dtype"]
-    limits = ml_dtypes.finfo(dtype)
+    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call, unused-ignore]
     if xp is HOST:
         x = np.where(
             x == 0, x, np.copysign(np.maximum(abs(x), float(limits.smallest_subnormal)), x)
@@ -34,9 +34,12 @@ def _narrow(xp: Any, node: Node, x: Any) -> Any:
     return xp.astype(xp.where(xp.isinf(x), x, bounded), dtype)
 
 
-# None is what a branch that was not taken leaves.
 _NARROW = Operator(_narrow)
-_CONVERT = Operator(lambda xp, node, x: None if x is None else xp.astype(x, node["dtype"]))
+_CONVERT = Operator(lambda xp, node, x: xp.astype(x, node["dtype"]))
+
+
+def _cast(operator: Operator, x: Value, y: Value, name: str, guard: Value | None) -> Node:
+    return Node("Convert", name, operator, [x], [y], {"dtype": y.dtype}, guard=guard)
 
 
 def in_half_precision(graph: Graph, dtype: DType) -> Graph:
@@ -44,23 +47,22 @@ def in_half_precision(graph: Graph, dtype: DType) -> Graph:
     nodes: list[Node] = []
     data = {value for value in graph.inputs if value.dtype == _FLOAT32 and value.array is None}
     halves: dict[Value | None, Value] = {}
-    converted: dict[tuple[Value, DType, Value | None], Value] = {}
+    converted: dict[Value, Value] = {}
+    makers = {value: node for node in graph.nodes for value in node.outputs}
+    exact = _leading_to_shapes(graph)
 
-    def convert(value: Value, wanted: DType, operator: Operator, user: Node | None) -> Value:
-        guard = user.guard if user and value.array is None else None
-        if (key := (value, wanted, guard)) not in converted:
-            converted[key] = y = Value(wanted)
-            name = user.name if user else "output"
-            nodes.append(Node("Cast", name, operator, [value], [y], {"dtype": wanted}, guard=guard))
-        return converted[key]
+    def convert(x: Value, wanted: DType, operator: Operator, name: str) -> Value:
+        if x not in converted:
+            converted[x], guard = Value(wanted), makers[x].guard if x in makers else None
+            nodes.append(_cast(operator, x, converted[x], name, guard))
+        return converted[x]
 
-    def narrow(value: Value, user: Node) -> Value:
-        return halves.get(value) or convert(
-            value, dtype, _CONVERT if value in data else _NARROW, user
-        )
+    def narrow(x: Value, user: Node) -> Value:
+        operator = _CONVERT if x in data or user.kind in _LAYERS else _NARROW
+        return halves.get(x) or convert(x, dtype, operator, user.name)
 
-    def wide(value: Value, user: Node | None) -> Value:
-        return convert(halves[value], _FLOAT32, _CONVERT, user) if value in halves else value
+    def wide(x: Value) -> Value:
+        return convert(halves[x], _FLOAT32, _CONVERT, makers[x].name) if x in halves else x
 
     for node in graph.nodes:
         operator = node.operator
@@ -70,14 +72,14 @@ def in_half_precision(graph: Graph, dtype: DType) -> Graph:
         is_half = any(inputs[n] in halves or inputs[n] in data for n in read) or (
             node.kind in _LAYERS and any(_is_weight(inputs[n]) for n in read)
         )
-        is_half &= _can_narrow(node)
+        is_half &= _can_narrow(node) and exact.isdisjoint(node.outputs)
         for n in floats:
             if is_half and n in read and not (n and node.kind in _NORMS):
                 inputs[n] = narrow(inputs[n], node)
             elif node.kind in ("Shape", "Size"):
                 inputs[n] = halves.get(inputs[n], inputs[n])
             else:
-                inputs[n] = wide(inputs[n], node)
+                inputs[n] = wide(inputs[n])
         if is_half and node.kind in ("Cast", "CastLike") and _makes_float32(node):
             halves[node.outputs[0]] = inputs[0]
             continue
@@ -87,8 +89,50 @@ def in_half_precision(graph: Graph, dtype: DType) -> Graph:
         for n, value in enumerate(outputs):
             if is_half and value and value.dtype == _FLOAT32:
                 outputs[n] = halves[value] = Value(dtype)
+                makers[outputs[n]] = node
         nodes.append(replace(node, inputs=inputs, outputs=outputs, attributes=attributes))
-    return Graph(graph.inputs, [wide(value, None) for value in graph.outputs], nodes)
+    return Graph(graph.inputs, [*map(wide, graph.outputs)], nodes)
+
+
+def with_wide_sums(graph: Graph) -> Graph:
+    """Keep a half-precision sum, and the arithmetic on it, in float32 as ONNX Runtime does.
+
+    Such a sum may overflow or lose its small terms, although its root, quotient or logarithm fits.
+    """
+    nodes: list[Node] = []
+    wide: dict[Value | None, Value] = {}
+
+    def cast(x: Value, y: Value, node: Node) -> Value:
+        nodes.append(_cast(_CONVERT, x, y, node.name, node.guard))
+        return y
+
+    for node in graph.nodes:
+        y = node.outputs[0]
+        follows = node.kind in _ARITHMETIC and not wide.keys().isdisjoint(node.inputs)
+        if y and y.dtype in HALVES and (follows or node.kind in _SUMS):
+            inputs = [
+                wide.get(x) or cast(x, Value(_FLOAT32), node) if x and x.dtype in HALVES else x
+                for x in node.inputs
+            ]
+            wide[y] = Value(_FLOAT32)
+            nodes.append(replace(node, inputs=inputs, outputs=[wide[y]]))
+            cast(wide[y], y, node)
+        else:
+            nodes.append(node)
+    return replace(graph, nodes=nodes)
+
+
+def _leading_to_shapes(graph: Graph) -> set[Value]:
+    """Return the results of the plain arithmetic that sizes and scales come from."""
+    wanted: set[Value | None] = set()
+    exact: set[Value] = set()
+    for node in reversed(graph.nodes):
+        operator, inputs = node.operator, list(enumerate(node.inputs))
+        if operator.place is Place.ANYWHERE and not wanted.isdisjoint(node.outputs):
+            exact.update(filter(None, node.outputs))
+            wanted.update(x for n, x in inputs if x and n not in operator.unread)
+        wanted.update(x for n, x in inputs if x and n in operator.host)
+    return exact
 
 
 def _makes_float32(node: Node) -> bool:

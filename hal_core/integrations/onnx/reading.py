@@ -15,7 +15,7 @@ import onnx
 import hal_core as hal
 from hal_core.integrations.onnx import limits
 from hal_core.integrations.onnx.files import Model, Weights, element_type, load
-from hal_core.integrations.onnx.graph import BAD_DATA, Graph, Node, Value, ValueInfo, blamed
+from hal_core.integrations.onnx.graph import BAD_DATA, Graph, Node, Value, ValueInfo, blamed, words
 from hal_core.integrations.onnx.operators import TABLE, control
 from hal_core.integrations.onnx.schemas import find_schema, has_body
 
@@ -25,9 +25,9 @@ OPERATORS = frozenset([*TABLE, "Constant", "Identity", "If"]) | {
 """The operators that a model may have."""
 
 _OLDEST_OPSET = 7
-_CHANGED_BEFORE_THEN = frozenset(
-    "Add And Cast Div Equal GRU Greater LSTM Less Mul Or PRelu Pad Pow RNN Reshape Split Sub Tile "
-    "Upsample Xor".split()
+_CHANGED_BEFORE_THEN = words(
+    "Add And Cast Div Equal GRU Greater LSTM Less Mul Or PRelu Pad Pow RNN Reshape Split "
+    "Sub Tile Upsample Xor"
 )
 
 

@@ -11,7 +11,9 @@ import numpy as np
 import hal_core as hal
 from hal_core.integrations.onnx.graph import BAD_DATA, Array, Graph, Node, Place, Value
 from hal_core.integrations.onnx.namespaces import HOST, as_array, device_namespace
-from hal_core.integrations.onnx.schedule import SMALL, Schedule, as_tuple, schedule
+from hal_core.integrations.onnx.precision import with_wide_sums
+from hal_core.integrations.onnx.schedule import SMALL, Schedule, as_tuple
+from hal_core.integrations.onnx.support import schedule_for
 
 
 class _Key:
@@ -83,7 +85,7 @@ def _trace(
     *arguments: Any,
 ) -> list[Any]:
     """Go through the nodes once. This is what a new shape costs, so the loop is kept short."""
-    values: dict[Value | None, Any] = {None: None, **constants}
+    values: dict[Any, Any] = constants.copy()
     values.update(zip(inputs, map(_unwrapped, arguments), strict=True))
     get, tensor, label, upload = values.get, hal.Tensor, hal.label, device.device.tensor
     with np.errstate(all="ignore"):
@@ -111,13 +113,10 @@ def _trace(
                 raise node.failure(error) from error
             if type(results) is tuple:
                 values.update(zip(node.outputs, results, strict=False))
-                values[None] = None
+                values[None] = None  # It stands for outputs and inputs that are left out.
             else:
-                values[node.outputs[0] or _UNUSED] = results
+                values[node.outputs[0]] = results
     return [_result(get(value), value in final) for value in outputs]
-
-
-_UNUSED = Value(np.dtype(bool))
 
 
 def _result(x: Any, is_final: bool) -> Any:
@@ -171,7 +170,8 @@ class Runner:
     def __init__(
         self, graph: Graph, device: hal.Device, known: Mapping[Value, Array] | None = None
     ) -> None:
-        plan, xp = schedule(graph, known or {}), device_namespace(device)
+        xp = device_namespace(device)
+        plan = schedule_for(xp, with_wide_sums(graph), known or {})
         self._inputs, self._outputs = graph.inputs, graph.outputs
         self._stages: list[tuple[Part | HostStep, list[Any]]] = []
         later: set[Any] = set(graph.outputs)

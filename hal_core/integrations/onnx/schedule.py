@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import hal_core as hal
-from hal_core.integrations.onnx.graph import BAD_DATA, Array, Graph, Node, Place, Value
+from hal_core.integrations.onnx.graph import BAD_DATA, Array, Graph, Node, Place, Value, words
 from hal_core.integrations.onnx.namespaces import HOST
 
 SMALL = 64
@@ -18,7 +18,7 @@ SMALL = 64
 
 # On integers these need no more data than they give, so a shape that is made of data is read
 # before them: once, however many shapes it goes into.
-_BOOKKEEPING = frozenset("Add Cast Concat Div Mul Reshape Squeeze Sub Unsqueeze".split())
+_BOOKKEEPING = words("Add Cast Concat Div Mul Reshape Squeeze Sub Unsqueeze")
 
 
 @dataclass
@@ -79,11 +79,11 @@ def _find_host_nodes(plan: Schedule, nodes: list[Node]) -> None:
     wanted: set[Value] = set()
     for node in reversed(nodes):
         is_wanted, is_free = not wanted.isdisjoint(node.outputs), free.issuperset(node.outputs)
-        if is_free and (is_wanted or node.operator.place is Place.HOST):
+        is_cheap = is_free or (
+            node.kind in _BOOKKEEPING and all(value.dtype.kind in "iub" for value in node.needs())
+        )
+        if (is_wanted and is_cheap) or (is_free and node.operator.place is Place.HOST):
             plan.on_host.add(node)
-        elif is_wanted and node.kind in _BOOKKEEPING:
-            if all(value.dtype.kind in "iub" for value in node.needs()):
-                plan.on_host.add(node)
         wanted.update(plan.host_inputs(node))
 
 

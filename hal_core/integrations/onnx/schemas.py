@@ -20,7 +20,7 @@ _SPELLINGS = {"float32": "float", "float64": "double"}
 class Schema:
     """One operator in one opset, read once, since each look into onnx's own object is slow."""
 
-    def __init__(self, schema: onnx.defs.OpSchema, opset: int) -> None:
+    def __init__(self, schema: Any, opset: int) -> None:
         self._schema, self._opset = schema, opset
         attributes = schema.attributes.items()
         self.defaults = {name: a.default_value for name, a in attributes if a.default_value.type}
@@ -72,9 +72,9 @@ class Schema:
         """ONNX defines it by other operators."""
         return has_body(self._schema)
 
-    def body(self, proto: onnx.NodeProto, inputs: Sequence[Value | None]) -> onnx.FunctionProto:
+    def body(self, proto: onnx.NodeProto, inputs: Sequence[Value | None]) -> Any:
         """Return that definition. It has no nodes if there is none for this case."""
-        schema: Any = self._schema
+        schema = self._schema
         plain = schema.function_opset_versions
         versions = plain or schema.context_dependent_function_opset_versions
         # A body names its own opsets, so one that is newer than the model serves too.

@@ -9,7 +9,7 @@ from typing import Any
 
 import hal_core as hal
 from hal_core.integrations.onnx.files import element_type
-from hal_core.integrations.onnx.graph import Node, Operator, Place
+from hal_core.integrations.onnx.graph import Node, Operator, Place, words
 from hal_core.integrations.onnx.namespaces import is_float, rounded_once
 
 _RENAMED = {
@@ -29,8 +29,10 @@ _RENAMED = {
     "Xor": "logical_xor",
 } | {
     kind: kind.lower()
-    for kind in "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Equal Exp Expm1 Floor Greater "
-    "IsNaN Less Log Log1p Reciprocal Round Sign Sin Sinh Sqrt Tan Where".split()
+    for kind in words(
+        "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Equal Exp Expm1 Floor Greater IsNaN "
+        "Less Log Log1p Reciprocal Round Sign Sin Sinh Sqrt Tan Where"
+    )
 }
 
 

@@ -57,7 +57,7 @@ def _suppress(xp: Any, node: Node, boxes: Array, scores: Array, *limits: Any) ->
         low, high, score = lows[image], highs[image], scores[image, kind]
         left, areas = np.flatnonzero(score > least), (high - low).prod(1)
         left = left[np.argsort(-score[left], kind="stable")]
-        for _ in range(most):
+        for _ in range(int(most)):
             if not left.size:
                 break
             best, left = left[0], left[1:]
@@ -143,6 +143,20 @@ def _multinomial(random: Any, node: Node, shape: Any, logits: Array) -> Any:
 _NORMAL = _random(lambda random, node, shape: random.normal(node["mean"], node["scale"], shape))
 _UNIFORM = _random(lambda random, node, shape: random.uniform(node["low"], node["high"], shape))
 
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "BitCast": lambda xp, node, x: x.view(_output_type(node)),
+    "Compress": lambda xp, node, x, wanted: np.compress(wanted, x, node["axis"]),
+    "CumProd": _cumulative_product,
+    "DFT": _dft,
+    "Det": rounded_once(lambda xp, node, x: np.linalg.det(x)),
+    "NonMaxSuppression": _suppress,
+    "NonZero": lambda xp, node, x: np.argwhere(x).T,
+    "RoiAlign": _roi_align,
+    "STFT": _stft,
+    "TopK": _top_k,
+    "Unique": _unique,
+}
+
 TABLE = {
     "Bernoulli": _random(lambda random, node, shape, p: random.random(shape) < p, reads=True),
     "Multinomial": _random(_multinomial, reads=True),
@@ -150,19 +164,4 @@ TABLE = {
     "RandomNormalLike": _NORMAL,
     "RandomUniform": _UNIFORM,
     "RandomUniformLike": _UNIFORM,
-} | {
-    kind: Operator(function, Place.HOST)
-    for kind, function in {
-        "BitCast": lambda xp, node, x: x.view(_output_type(node)),
-        "Compress": lambda xp, node, x, wanted: np.compress(wanted, x, node["axis"]),
-        "CumProd": _cumulative_product,
-        "DFT": _dft,
-        "Det": rounded_once(lambda xp, node, x: np.linalg.det(x)),
-        "NonMaxSuppression": _suppress,
-        "NonZero": lambda xp, node, x: np.argwhere(x).T,
-        "RoiAlign": _roi_align,
-        "STFT": _stft,
-        "TopK": _top_k,
-        "Unique": _unique,
-    }.items()
-}
+} | {kind: Operator(function, Place.HOST) for kind, function in _FUNCTIONS.items()}

@@ -75,7 +75,7 @@ def _integer_conv(
 
 
 def _linear_product(xp: Any, node: Node, *inputs: Any) -> Any:
-    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = (*inputs, None)[:9]
+    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = inputs
     x_scale, w_scale, y_scale = (_scale(xp, scale) for scale in (x_scale, w_scale, y_scale))
     quantization = hal.Quantization(
         x_scale,
@@ -88,7 +88,7 @@ def _linear_product(xp: Any, node: Node, *inputs: Any) -> Any:
     )
     if node.kind == "QLinearMatMul":
         return hal.matmul(x, w, quantization=quantization)
-    return hal.conv(x, w, bias, groups=node["group"], **geometry(node), quantization=quantization)
+    return hal.conv(x, w, *bias, groups=node["group"], **geometry(node), quantization=quantization)
 
 
 _SCALES_AND_ZEROS = (1, 2, 4, 5, 6, 7)
