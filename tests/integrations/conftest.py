@@ -40,6 +40,42 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(scope="session")
+def peer():
+    """`peer(model)(feeds)` gives ONNX Runtime's outputs. One array is the input "x"."""
+    need("onnxruntime")
+    import onnxruntime
+
+    def start(model):
+        model = type(model).FromString(model.SerializeToString())
+        for output in model.graph.output:
+            output.ClearField("type")
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 3
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        session = onnxruntime.InferenceSession(
+            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
+        return lambda feeds: session.run(None, feeds if isinstance(feeds, dict) else {"x": feeds})
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def parse():
+    """`parse("(float[N] x) => (y) { y = Abs(x) }", w=array)` gives a model, with these weights."""
+    import onnx.parser
+
+    def parse(text, opset=20, **weights):
+        header = f'<ir_version: 10, opset_import: ["": {opset}, "own": 1]> graph '
+        model = onnx.parser.parse_model(header + text)
+        for name, values in weights.items():
+            model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(values), name))
+        return model
+
+    return parse
+
+
 class GraphBuilder:
     """Writes an ONNX graph, with weights from a fixed seed: `g.Relu(g.conv("x", 3, 8, 3))`."""
 

@@ -11,26 +11,6 @@ import hal_core as hal
 from hal_core.integrations import onnx as backend
 
 
-@pytest.fixture(scope="session")
-def peer(needs):
-    needs("onnxruntime")
-    import onnxruntime
-
-    def start(model):
-        model = onnx.ModelProto.FromString(model.SerializeToString())
-        for output in model.graph.output:
-            output.type.tensor_type.ClearField("shape")
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        session = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
-        return lambda x: session.run(None, {"x": x})
-
-    return start
-
-
 def assert_close(outputs, expected, tolerance=1e-4):
     for got, wanted in zip(outputs, expected, strict=True):
         assert got.shape == wanted.shape
@@ -38,12 +18,13 @@ def assert_close(outputs, expected, tolerance=1e-4):
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * np.abs(wanted).max())
 
 
-def operations(prepared, x):
-    """Run once, and count what ran by name, apart from moving the input and the weights."""
-    with prepared.device.stream(profiling=True) as stream:
-        outputs = prepared.run([x])
-    names = (record.name for record in stream.profile())
-    return outputs, Counter(name for name in names if not name.startswith(("copy_to", "pack")))
+def steps(prepared, x):
+    """Count the steps by the operation that each is built around."""
+    kinds = ["conv", "matmul", "max_pool", "avg_pool"]
+    return Counter(
+        next((kind for kind in kinds if kind in step.operations), step.operations[0])
+        for step in prepared.explain(x)
+    )
 
 
 def classifier(g, features, channels):
@@ -93,18 +74,14 @@ def mobilenet_v2(g):
     ],
     ids=["resnet50", "mobilenet_v2"],
 )
-def test_a_network_is_fused_replayed_and_right_at_each_batch_size(
-    builder, peer, device, build, fused
-):
+def test_a_network_is_fused_and_right_at_each_batch_size(builder, peer, device, build, fused):
     g = builder()
     model = build(g)
     prepared, reference = backend.prepare(model, device), peer(model)
-    graph = {"graph": 1}
-    for batch, expected in [(1, fused), (1, graph), (2, fused), (2, graph), (1, graph)]:
+    for batch in (1, 2, 1):
         x = g.normal(batch, 3, 224, 224)
-        outputs, ran = operations(prepared, x)
-        assert_close(outputs, reference(x))
-        assert ran == expected
+        assert_close(prepared.run(x), reference(x))
+        assert steps(prepared, x) == fused
 
 
 def broadcast_residuals(g):
@@ -183,9 +160,9 @@ def test_scales_shifts_and_silu_join_the_convolution(builder, peer):
     y = g.Add(g.normal(4, 1, 1), g.Mul(g.conv("x", 4, 4, 3), g.normal(1, 4, 1, 1)))
     y = g.Sum(y, "x")
     model, x = g.model({"x": [2, 4, 5, 6]}, g.Mul(g.Sigmoid(y), y)), g.normal(2, 4, 5, 6)
-    outputs, ran = operations(backend.prepare(model, "cpu"), x)
-    assert_close(outputs, peer(model)(x))
-    assert ran == {"conv": 1, "copy": 2}
+    prepared = backend.prepare(model, "cpu")
+    assert_close(prepared.run(x), peer(model)(x))
+    assert steps(prepared, x) == {"conv": 1, "copy": 2}
 
 
 def test_an_old_opset_keeps_its_meanings(builder, peer):
@@ -248,9 +225,11 @@ def test_only_present_devices_are_supported():
 
 def test_other_operators_are_refused_by_name(builder):
     g = builder()
-    model = g.model({"x": [2]}, g.Relu(g.Erf(g.Sin(g.Relu("x", domain="com.example")))))
+    model = g.model({"x": [2]}, g.Relu(g.SequenceLength(g.Relu("x", domain="com.example"))))
     assert not backend.is_compatible(model)
-    with pytest.raises(hal.UnsupportedError, match=r"supported: Erf, Sin, com\.example\.Relu\."):
+    with pytest.raises(
+        hal.UnsupportedError, match=r"supported: SequenceLength, com\.example\.Relu\."
+    ):
         backend.prepare(model)
 
 
@@ -283,3 +262,58 @@ def test_what_is_no_model_is_refused(builder, tmp_path):
     for model in (broken, tmp_path / "text.onnx", tmp_path / "absent.onnx", 7):
         with pytest.raises(hal.ArgumentError):
             backend.prepare(model, "cpu")
+
+
+def test_results_may_stay_on_the_device_and_are_the_callers_own(parse, device):
+    model = parse("(float[N, 2] x) => (x, float[N, 2] y, s) { y = Neg(x)  s = Shape(x) }")
+    prepared = backend.prepare(model, device)
+    assert prepared.inputs == (backend.ValueInfo("x", ("N", 2), np.dtype("float32")),)
+    assert prepared.outputs[2] == backend.ValueInfo("s", None, np.dtype("int64"))
+    x = prepared.device.ones((1, 2))
+    first = prepared.run(x, numpy=False)
+    x += 1
+    prepared.run(x).s[0] = 7
+    assert {y.device for y in first} == {prepared.device}
+    assert [y.numpy().tolist() for y in first] == [[[1, 1]], [[-1, -1]], [1, 2]]
+    assert prepared.run(x).s.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 4e-3), ("bfloat16", 3e-2)])
+def test_a_float32_model_runs_in_half_precision(parse, peer, device, dtype, tolerance):
+    """Half precision holds neither the mask's number, nor the epsilon, nor the positions."""
+    model = parse(
+        """(int64[B, L] ids, int64[B, L] mask) => (y) {
+            words = Gather(table, ids)
+            size = Shape<start=1>(ids)
+            length = Squeeze(size)
+            end = Add(length, first)
+            places = Range(first, end, one)
+            angles = Cast<to=1>(places)
+            waves = Sin(angles)
+            scores = MatMul(words, w)
+            placed = Add(scores, waves)
+            kept = Cast<to=1>(mask)
+            dropped = Sub(unit, kept)
+            bias = Mul(dropped, lowest)
+            masked = Add(placed, bias)
+            weights = Softmax(masked)
+            nothing = Sub(weights, weights)
+            floor = Add(nothing, epsilon)
+            zero = Div(nothing, floor)
+            y = Add(weights, zero)
+        }""",
+        table=np.random.default_rng(0).standard_normal((9, 16), "float32"),
+        w=np.random.default_rng(1).standard_normal((16, 4), "float32") / 4,
+        first=5001,
+        one=1,
+        unit=np.float32(1),
+        lowest=np.finfo("float32").min,
+        epsilon=np.float32(1e-12),
+    )
+    feeds = {"ids": np.int64([[3, 1, 8, 0]]), "mask": np.int64([[1, 1, 1, 0]])}
+    half, full = (backend.prepare(model, device, dtype=t) for t in (dtype, None))
+    assert half.run(feeds).y.dtype == np.float32
+    assert_close(half.run(feeds), peer(model)(feeds), tolerance)
+    assert 2 * half.explain(feeds)[0].nbytes < 1.2 * full.explain(feeds)[0].nbytes
+    with pytest.raises(hal.ArgumentError, match="dtype is int8, but must be float16"):
+        backend.prepare(model, device, dtype="int8")

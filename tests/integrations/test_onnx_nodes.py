@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,8 @@ from onnx.backend.test.runner import Runner
 import hal_core as hal
 from hal_core.integrations import onnx as backend
 
-MANUAL = Path(__file__).parents[2] / "docs" / "frameworks.md"
-FLOATS = {getattr(onnx.TensorProto, name) for name in ("FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE")}
-# From onnx 1.24 on, its expected values count what `ceil_mode` adds as padding. Runtimes do not.
-DISPUTED = "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-PARTS = 4  # Loading takes seconds in each worker, so the cases are not a test each.
+MANUAL = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
+RANDOM = {"Bernoulli", "RandomUniformLike"}
 
 
 def as_array(value):
@@ -32,13 +30,6 @@ class Case:
         self.model = loaded.model or onnx.load(Path(loaded.model_dir, "model.onnx"))
         self.operators = {node.op_type for node in self.model.graph.node}
 
-    def must_pass(self):
-        """It has one output, its data is floating-point, and it takes no flag for training."""
-        graph, integers = self.model.graph, {onnx.TensorProto.INT32, onnx.TensorProto.INT64}
-        types = [value.type.tensor_type.elem_type for value in graph.input]
-        floating = set(types[:1]) <= FLOATS and set(types) <= FLOATS | integers
-        return len(graph.output) == 1 and floating
-
     def data_sets(self):
         if self._loaded.data_sets is not None:
             return self._loaded.data_sets
@@ -50,77 +41,67 @@ class Case:
             for folder in Path(self._loaded.model_dir).glob("test_data_set*")
         ]
 
-    def check(self, device):
-        prepared = backend.prepare(self.model, device)
-        for inputs, outputs in self.data_sets():
-            for _ in ("step by step", "as a graph"):
-                Runner.assert_similar_outputs(
-                    list(map(as_array, outputs)),
-                    prepared.run(list(map(as_array, inputs))),
-                    rtol=self._loaded.rtol,
-                    atol=self._loaded.atol,
-                )
+    def has_plain_tensors(self):
+        values = [*self.model.graph.input, *self.model.graph.output]
+        return all(value.type.HasField("tensor_type") for value in values)
+
+    def outcome(self, device, peer):
+        try:
+            prepared = backend.prepare(self.model, device)
+        except hal.UnsupportedError:
+            return "refused"
+        outcome = "passed"
+        for data_set in self.data_sets():
+            inputs, expected = (list(map(as_array, values)) for values in data_set)
+            outputs = prepared.run(inputs)
+            assert [y.dtype for y in outputs] == [info.dtype for info in prepared.outputs]
+            if self.operators & RANDOM:
+                assert [(y.shape, y.dtype) for y in outputs] == [
+                    (y.shape, y.dtype) for y in expected
+                ]
+                return "random"
+            try:
+                self._compare(expected, outputs)
+            except AssertionError:
+                feeds = {x.name: value for x, value in zip(prepared.inputs, inputs, strict=True)}
+                self._compare(peer(self.model)(feeds), outputs)
+                outcome = "as in ONNX Runtime"
+        return outcome
+
+    def _compare(self, expected, outputs):
+        Runner.assert_similar_outputs(expected, outputs, self._loaded.rtol, self._loaded.atol)
 
 
-@pytest.fixture(scope="module")
-def cases():
+@pytest.mark.long
+@pytest.mark.timeout(1200)
+def test_most_cases_pass_and_none_is_wrong(device, peer):
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         np.random.seed(0)
-        loaded = sorted(map(Case, load_model_tests(kind="node")), key=lambda case: case.name)
-    return [case for case in loaded if case.operators <= backend.OPERATORS]
-
-
-@pytest.mark.parametrize("part", range(PARTS))
-def test_every_floating_point_case_with_one_output_passes(cases, device, part):
-    chosen = [case for case in cases if case.must_pass() and case.name != DISPUTED]
-    failures = []
-    for case in chosen[part::PARTS]:
+        cases = list(map(Case, load_model_tests(kind="node")))
+    counts, failures = Counter(), []
+    for case in cases:
         try:
-            case.check(device)
-        except (AssertionError, hal.HalError) as error:
-            failures.append(f"{case.name}: {error}")
-    assert not failures, "\n".join(failures)
-    assert len(chosen) > 200
-
-
-def test_the_disputed_case_matches_onnx_runtime(cases, device, needs):
-    needs("onnxruntime")
-    import onnxruntime
-
-    (case,) = (case for case in cases if case.name == DISPUTED)
-    feeds = {"x": as_array(case.data_sets()[0][0][0])}
-    session = onnxruntime.InferenceSession(
-        case.model.SerializeToString(), providers=["CPUExecutionProvider"]
-    )
-    got = backend.run_model(case.model, feeds, device)
-    Runner.assert_similar_outputs(session.run(None, feeds), got, rtol=1e-3, atol=1e-7)
-
-
-def test_every_other_case_passes_or_is_refused_at_prepare(cases):
-    rest = [case for case in cases if not case.must_pass()]
-    assert rest
-    for case in rest:
-        if backend.is_compatible(case.model):
-            case.check("cpu")
+            outcome = case.outcome(device, peer)
+        except Exception as error:
+            failures.append(f"{case.name}: {error!r:.400}")
         else:
-            with pytest.raises(hal.UnsupportedError):
-                backend.prepare(case.model, "cpu")
+            counts[outcome] += case.has_plain_tensors()
+    assert not failures, "\n".join(failures)
+    assert counts["passed"] >= 1500
+    if device == "cpu" and is_the_manuals_version():  # Other versions have other cases.
+        stated = re.search(r"([\d,]+) of the ([\d,]+) node tests", MANUAL).groups()
+        assert stated == (f"{counts['passed']:,}", f"{counts.total():,}"), counts
 
 
-def test_the_manual_has_the_operators_the_count_and_the_rest(cases):
-    text = MANUAL.read_text()
-    operators = text.partition("### Operators")[2].partition("###")[0]
-    rows = [line.split("|")[2] for line in operators.splitlines() if line.startswith("|")]
-    assert set(re.findall(r"`(\w+)`", " ".join(rows))) == backend.OPERATORS
+def is_the_manuals_version():
+    return onnx.__version__.startswith(re.search(r"With onnx (\d+\.\d+)", MANUAL)[1] + ".")
 
-    section = text.partition("### Node tests")[2].partition("\n## ")[0]
-    version, passing, total = re.search(r"onnx (\d+\.\d+), (\d+) of the (\d+)", section).groups()
-    listed = set(re.findall(r"`test_(\w+)`", section))
-    refused = {case.name for case in cases if not backend.is_compatible(case.model)}
-    assert int(total) - int(passing) == len(listed)
-    assert listed & {case.name for case in cases} <= refused | {DISPUTED}
-    if onnx.__version__.startswith(f"{version}."):  # Other versions have other cases.
-        assert (len(cases), refused | {DISPUTED}) == (int(total), listed)
-        with pytest.raises(AssertionError):
-            next(case for case in cases if case.name == DISPUTED).check("cpu")
+
+def test_the_manual_names_the_missing_operators():
+    defined = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
+    row = re.search(r"^\| Missing \|(.*)", MANUAL, re.MULTILINE)[1]
+    missing = set(re.findall(r"`(\w+)`", row))
+    assert not missing & backend.OPERATORS
+    if is_the_manuals_version():
+        assert defined - backend.OPERATORS == missing

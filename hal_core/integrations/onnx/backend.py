@@ -65,8 +65,12 @@ class PreparedModel(base.BackendRep):
             UnsupportedError: No entry of the device can do a node.
         """
         _warn_of("run", kwargs)
-        outputs = self._run(inputs, call_stage)
-        return self._results(*map(_own_array if numpy else self._on_device, outputs))
+        feeds = checked_feeds(inputs, self.inputs, self._optional)
+        outputs = self._run(feeds, call_stage)
+        if numpy:
+            return self._results(*map(_own_array, outputs))
+        taken = {id(x) for x in feeds.values()}
+        return self._results(*(self._own_tensor(y, taken) for y in outputs))
 
     def explain(self, inputs: Any) -> hal.Explanation:
         """Run, and return the steps. One on the host has the entry "host:<operator>"."""
@@ -88,7 +92,7 @@ class PreparedModel(base.BackendRep):
                 steps.append(step)
             return results
 
-        self._run(inputs, call)
+        self._run(checked_feeds(inputs, self.inputs, self._optional), call)
         return hal.Explanation(tuple(steps))
 
     def profile(self, inputs: Any) -> list[hal.ProfileRecord]:
@@ -112,11 +116,10 @@ class PreparedModel(base.BackendRep):
             records.append(record)
             return results
 
-        self._run(inputs, call)
+        self._run(checked_feeds(inputs, self.inputs, self._optional), call)
         return records
 
-    def _run(self, inputs: Any, call: Call) -> Any:
-        feeds = checked_feeds(inputs, self.inputs, self._optional)
+    def _run(self, feeds: dict[ValueInfo, Any], call: Call) -> Any:
         names, other = tuple(feeds), batches.other_batch(feeds)
         if not other:
             return self._runner(names).run([*feeds.values()], call)
@@ -138,8 +141,13 @@ class PreparedModel(base.BackendRep):
             self._runners[key] = Runner(found, self.device) if isinstance(found, Graph) else found
         return self._runners[key]
 
-    def _on_device(self, y: Any) -> hal.Tensor:
-        return y.to(self.device) if isinstance(y, hal.Tensor) else self.device.tensor(y)
+    def _own_tensor(self, y: Any, taken: set[int]) -> hal.Tensor:
+        """Return a result on the device, copied if it is an input or another result."""
+        if not isinstance(y, hal.Tensor):
+            return self.device.tensor(y)
+        y = hal.copy(y) if id(y) in taken else y
+        taken.add(id(y))
+        return y.to(self.device)
 
 
 def _own_array(y: Any) -> Any:

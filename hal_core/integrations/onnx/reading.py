@@ -106,19 +106,23 @@ class _Reader:
         return self._add_nodes(graph.node, [output.name for output in graph.output], scope)
 
     def _add_nodes(self, protos: Any, outputs: Sequence[str], scope: _Scope) -> list[Any]:
-        for proto in _in_order(protos):
+        needs = [[*_names_used(proto)] for proto in protos]
+        used = set(outputs).union(*needs)
+        for proto in _in_order(protos, needs):
             self._count += 1
             limits.check_limits(self._count, scope.depth // 2)  # ONNX's own bodies nest too.
             name = scope.caller or str(proto.name or next(iter(proto.output), ""))
             try:
-                results = self._add_node(proto, name, scope)
+                results = self._add_node(proto, name, used, scope)
             except (hal.UnsupportedError, OSError, RuntimeError, *BAD_DATA) as error:
                 raise blamed(f"{repr(proto.op_type)[1:-1]} node {name!r}", error) from None
             scope.values.update(zip(proto.output, results, strict=False))
         with _naming("An output"):
             return [scope.values.get(n) if scope.caller else _required(scope, n) for n in outputs]
 
-    def _add_node(self, proto: onnx.NodeProto, name: str, scope: _Scope) -> Sequence[Value | None]:
+    def _add_node(
+        self, proto: onnx.NodeProto, name: str, used: set[str], scope: _Scope
+    ) -> Sequence[Value | None]:
         kind, inputs = proto.op_type, [scope.value(source) for source in proto.input]
         given = {
             a.name: scope.attributes[a.ref_attr_name] if a.ref_attr_name else a
@@ -152,7 +156,8 @@ class _Reader:
             else:
                 types = schema.output_types(node, len(proto.output))
             node.outputs = [
-                Value(t) if n else None for n, t in zip(proto.output, types, strict=True)
+                Value(dtype) if not place or (output and output in used) else None
+                for place, (output, dtype) in enumerate(zip(proto.output, types, strict=True))
             ]
             if (obstacle := operator.obstacle(node)) and operator.otherwise:
                 node.operator, obstacle = operator.otherwise, operator.otherwise.obstacle(node)
@@ -237,12 +242,11 @@ def _required(scope: _Scope, name: str) -> Value:
     return value
 
 
-def _in_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
+def _in_order(nodes: Sequence[onnx.NodeProto], names: list[list[str]]) -> Sequence[onnx.NodeProto]:
     """Return nodes so that each follows those that it needs, which not every writer sees to."""
     makers = {name: place for place, node in enumerate(nodes) for name in node.output if name}
     needs = {
-        place: [makers[name] for name in _names_used(node) if name in makers]
-        for place, node in enumerate(nodes)
+        place: [makers[name] for name in used if name in makers] for place, used in enumerate(names)
     }
     if all(earlier < place for place, before in needs.items() for earlier in before):
         return nodes

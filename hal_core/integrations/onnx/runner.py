@@ -39,6 +39,8 @@ def _unwrapped(x: Any) -> Any:
 class Part:
     """Nodes that are traced and replayed together."""
 
+    guard = None
+
     def __init__(
         self, nodes: list[Node], plan: Schedule, later: Collection[Value], graph: Graph, xp: Any
     ) -> None:
@@ -130,17 +132,16 @@ class HostStep:
 
     def __init__(self, node: Node, plan: Schedule, device: hal.Device, xp: Any) -> None:
         self.node, self._xp = node, xp
-        self.inputs, self.outputs = [node.guard, *node.inputs], node.outputs
+        self.inputs, self.outputs = node.inputs, node.outputs
+        self.guard = node.guard
         self._body = None
         if body := node["body"]:
             constants = {v: plan.constants[v] for v in body.inputs if v in plan.constants}
             self._body = Runner(body, device, constants)
 
-    def function(self, guard: Any, *inputs: Any) -> Sequence[Any]:
+    def function(self, *inputs: Any) -> Sequence[Any]:
         """Return the node's outputs."""
         node, operator = self.node, self.node.operator
-        if node.guard and not as_array(guard):
-            return [None] * len(node.outputs)
         try:
             if self._body:
                 return as_tuple(operator.function(self._xp, node, self._body.run, *inputs))
@@ -180,9 +181,10 @@ class Runner:
                 stage: Part | HostStep = HostStep(nodes, plan, device, xp)
             else:
                 stage = Part(nodes, plan, later, graph, xp)
-            finished = [value for value in (*stage.inputs, *stage.outputs) if value not in later]
+            used = [value for value in (*stage.inputs, stage.guard) if value]
+            finished = [value for value in (*used, *stage.outputs) if value not in later]
             self._stages.append((stage, finished))
-            later.update(filter(None, stage.inputs))
+            later.update(used)
         self._stages.reverse()
         self._constants = {value: x for value, x in plan.constants.items() if value in later}
 
@@ -190,8 +192,10 @@ class Runner:
         """Return the outputs, each an array or a tensor. `call` may watch the stages."""
         values: dict[Any, Any] = dict(zip(self._inputs, inputs, strict=True)) | self._constants
         for stage, finished in self._stages:
-            results = call(stage, stage.arguments([*map(values.get, stage.inputs)]))
-            values.update(zip(stage.outputs, results, strict=False))
+            if not stage.guard or _unwrapped(values.get(stage.guard)):
+                results = call(stage, stage.arguments([*map(values.get, stage.inputs)]))
+                values.update(zip(stage.outputs, results, strict=False))
+                values[None] = None
             for value in finished:
                 values.pop(value, None)
         return [_unwrapped(values[value]) for value in self._outputs]

@@ -68,11 +68,9 @@ def _refusals(xp: Any, plan: Schedule, graph: Graph) -> Iterator[tuple[Node, Exc
                 or node.operator.place is Place.HOST
             ):
                 continue
-            # A number may decide what an operator becomes: Clip from 0 to 6 is an activation.
             numbers = [_number(plan, value) for value in node.inputs]
             types = (value and value.dtype for value in (*node.inputs, *node.outputs))
-            bounds = repr(numbers) if node.kind == "Clip" else None
-            key = node.kind, bounds, *types, *(number is None for number in numbers)
+            key = node.kind, *types, *(number is None for number in numbers)
             if key not in answers:
                 answers[key] = _ask(xp, node, numbers)
             if error := answers[key]:

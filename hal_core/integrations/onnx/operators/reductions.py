@@ -17,7 +17,9 @@ from hal_core.integrations.onnx.operators.shapes import flatten
 _Axes = tuple[int, ...]
 
 
-def reduction(function: Callable[[Any, Any, _Axes, bool], Any], *, widen: bool = False) -> Operator:
+def _reduction(
+    function: Callable[[Any, Any, _Axes, bool], Any], *, widen: bool = False
+) -> Operator:
     """Make an operator of `function(xp, x, axes, keepdims)`. Several steps need `widen`."""
 
     def reduce(xp: Any, node: Node, x: Any, axes: Any = None) -> Any:
@@ -118,14 +120,14 @@ TABLE = {
     ),
     "Hardmax": Operator(over_rows(_hardmax)),
     "LpNormalization": Operator(rounded_once(_normalize)),
-    "ReduceL1": reduction(partial(norm, p=1)),
-    "ReduceL2": reduction(norm, widen=True),
-    "ReduceLogSum": reduction(lambda xp, *arguments: xp.log(_sum(xp, *arguments)), widen=True),
-    "ReduceLogSumExp": reduction(_log_sum_exp, widen=True),
-    "ReduceMax": reduction(partial(_extreme, "max")),
-    "ReduceMean": reduction(_mean),
-    "ReduceMin": reduction(partial(_extreme, "min")),
-    "ReduceProd": reduction(lambda xp, x, axes, keep: xp.prod(x, axes, keepdims=keep)),
-    "ReduceSum": reduction(_sum),
-    "ReduceSumSquare": reduction(lambda xp, x, *rest: _sum(xp, xp.square(x), *rest), widen=True),
+    "ReduceL1": _reduction(partial(norm, p=1)),
+    "ReduceL2": _reduction(norm, widen=True),
+    "ReduceLogSum": _reduction(lambda xp, *arguments: xp.log(_sum(xp, *arguments)), widen=True),
+    "ReduceLogSumExp": _reduction(_log_sum_exp, widen=True),
+    "ReduceMax": _reduction(partial(_extreme, "max")),
+    "ReduceMean": _reduction(_mean),
+    "ReduceMin": _reduction(partial(_extreme, "min")),
+    "ReduceProd": _reduction(lambda xp, x, axes, keep: xp.prod(x, axes, keepdims=keep)),
+    "ReduceSum": _reduction(_sum),
+    "ReduceSumSquare": _reduction(lambda xp, x, *rest: _sum(xp, xp.square(x), *rest), widen=True),
 }
