@@ -167,7 +167,9 @@ def test_a_weight_that_is_an_input_may_be_fed(parse):
 
 def test_images_of_many_sizes_share_their_memory(parse):
     model = parse(
-        "(float[N, 3, H, W] x) => (y) { a = Conv(x, w)  b = Softmax<axis=1>(a)  y = GlobalAveragePool(b) }",
+        """(float[N, 3, H, W] x) => (y) {
+            a = Conv(x, w)  b = Softmax<axis=1>(a)  y = GlobalAveragePool(b)
+        }""",
         w=np.ones((64, 3, 1, 1), "float32"),
     )
     prepared, held = backend.prepare(model, "cpu"), []
@@ -230,6 +232,19 @@ def test_prepare_and_is_compatible_answer_for_the_device(parse, python, tmp_path
         """,
         PYTHONPATH=os.pathsep.join([str(tmp_path), str(frozen), *sys.path]),
     )
+
+
+def test_a_backend_of_version_1_runs_a_convolutional_networks_operators(
+    builder, peer, sim, monkeypatch
+):
+    monkeypatch.setattr(sim._plugin, "info", type(sim._plugin.info)(name="sim", contract_version=1))
+    g = builder()
+    y = g.PRelu(g.LeakyRelu(g.norm("x", 3)), g.normal(3, 1, 1))
+    outputs = [g.HardSigmoid(y), g.Clip(y, -0.1, 0.2), g.Gelu(y, approximate="tanh")]
+    outputs += [g.ReduceMean(y, [1, 3]), g.Gather(y, [[2, -3]], axis=1), g.Concat(y, y, axis=1)]
+    model, x = g.model({"x": [2, 3, 4, 5]}, *outputs), g.normal(2, 3, 4, 5)
+    for got, wanted in zip(backend.run_model(model, x, sim), peer(model)(x), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-5, strict=True)
 
 
 def test_an_unknown_option_warns_and_a_byte_swapped_input_is_converted(parse):

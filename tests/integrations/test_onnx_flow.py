@@ -79,7 +79,10 @@ SIZES_FROM_DATA = """(float[N, 4] x) => (y, z) {
 }"""
 FUNCTIONS = """(float[N, 4] x) => (y, z) { y = own.Twice<slope=0.5>(x)  z = own.Leak(x) }
 <domain: "own", opset_import: ["": 20, "own": 1]>
-Twice <slope> (a) => (c) { b = own.Leak<rate: float=@slope>(a)  c = own.Leak<rate: float=@slope>(b) }
+Twice <slope> (a) => (c) {
+    b = own.Leak<rate: float=@slope>(a)
+    c = own.Leak<rate: float=@slope>(b)
+}
 <domain: "own", opset_import: ["": 20]>
 Leak <rate: float=0.25> (a) => (b) { b = LeakyRelu<alpha: float=@rate>(a) }
 """

@@ -145,9 +145,9 @@ class PreparedModel(base.BackendRep):
         """Return a result on the device, copied if it is an input or another result."""
         if not isinstance(y, hal.Tensor):
             return self.device.tensor(y)
-        y = hal.copy(y) if id(y) in taken else y
+        own: hal.Tensor = hal.copy(y) if id(y) in taken else y
         taken.add(id(y))
-        return y.to(self.device)
+        return own.to(self.device)
 
 
 def _own_array(y: Any) -> Any:

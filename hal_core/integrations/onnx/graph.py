@@ -133,5 +133,7 @@ def blamed(what: str, error: Exception) -> hal.HalError:
     """Return an error as one of ours that starts with what caused it."""
     if isinstance(error, MemoryError):
         return hal.OutOfMemoryError(f"{what}: {error}")
+    if isinstance(error, KeyError):  # From a table of modes.
+        return hal.ArgumentError(f"{what}: {error} is unknown there. See ONNX's list of operators.")
     kind = hal.UnsupportedError if isinstance(error, hal.UnsupportedError) else hal.ArgumentError
     return kind(f"{what}: {error}")
