@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import hal_core as hal
+from hal_core.planning import choice
 
 WIDTH, HEADS = 16, 2
 
@@ -143,8 +144,13 @@ def test_a_shift_that_cancels_is_not_folded_into_half_precision_weights(sim):
 
 
 def test_a_conversion_that_is_meant_to_round_still_does(sim):
-    function = hal.jit(lambda x: (x.astype("float16").astype("float32") - x) * 4096)
-    assert function(sim.tensor([1 + 2**-12], "float32")).item() == -1
+    def rounded(x):
+        return x.astype("float16").astype("float32")
+
+    x, one = sim.tensor([1 + 2**-12], "float32"), sim.ones((1, 1))
+    assert hal.jit(lambda x: (rounded(x) - x) * 4096)(x).item() == -1
+    assert hal.jit(lambda x: (x - rounded(x)).astype("float16"))(x).item() == 2**-12
+    assert hal.jit(lambda x: rounded(hal.linear(x, one)) * 2)(x).item() == 2
 
 
 def test_a_cache_is_updated_in_place(sim, draw):
@@ -199,3 +205,48 @@ def test_dynamically_quantised_layers_take_their_scales_and_are_merged(sim, draw
 
     q = sim.tensor(random.integers(0, 256, (3, 8)), "uint8")
     assert len(steps(function, q, sim.tensor(0.02, "float32"), sim.tensor(120, "uint8"))) == 2
+
+
+def test_an_epilogue_and_attention_keep_the_options_of_their_products(sim, draw, monkeypatch):
+    planned, prepare = {}, choice.prepare
+
+    def spy(name, form, outputs, options, **others):
+        planned.setdefault(name, []).append(options.deterministic)
+        return prepare(name, form, outputs, options, **others)
+
+    def function(x, y):
+        with hal.options(deterministic=True):
+            first, scores = x @ y, y @ x.mT
+        return first + y, hal.softmax(scores) @ x
+
+    monkeypatch.setattr(choice, "prepare", spy)
+    hal.jit(function).explain(draw(3, 3), draw(3, 3))
+    assert (planned["linear"], planned["matmul"]) == ([True], [True, False])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("second_mask", [False, True])
+def test_a_row_that_is_all_filled_in_weighs_its_values_equally(sim, dtype, second_mask):
+    @hal.jit
+    def function(k, keep):
+        scores = hal.where(keep, k[:1] @ k.mT, -1e9)
+        return hal.softmax(hal.where(keep, scores, -1e9) if second_mask else scores) @ k
+
+    arguments = sim.tensor([[10], [20]], dtype), sim.tensor([[False, False]])
+    assert function(*arguments).item() == 15
+    assert second_mask or function.explain(*arguments)[-1].operations == ("attention",)
+
+
+def test_a_small_term_that_keeps_an_activation_from_zero_stays(sim):
+    function = hal.jit(lambda x: (hal.activate(x, "sigmoid") + 1e-3) / 1.001)
+    assert function(sim.tensor([-30], "float16")).item() == pytest.approx(1e-3, rel=0.01)
+
+
+def test_the_mean_square_of_whole_parts_is_no_norm(sim):
+    function = hal.jit(lambda x: x / hal.sqrt(hal.mean(hal.square(hal.copy(x, "int32")))))
+    assert function(sim.tensor([2.5, -2.5], "float32")).numpy().tolist() == [1.25, -1.25]
+
+
+def test_a_max_pool_minds_a_negative_scale(sim):
+    function = hal.jit(lambda q: hal.max_pool(hal.dequantize(q, sim.tensor(-1, "float32")), 2))
+    assert function(sim.tensor([[[1, 2]]], "int8")).item() == -1

@@ -21,6 +21,7 @@ _ARITHMETIC = frozenset(["add", "subtract", "multiply", "divide", "negative", "s
 _CURVES = frozenset(
     ["erf", "tanh", "sigmoid", "exp", "clip", "relu6", "maximum", "minimum", "relu"]
 )
+_PROBED = _ARITHMETIC | _CURVES | {"input", "cast"}
 _BOUNDS = {"maximum", "minimum"}, {"relu", "minimum"}
 _LONGEST = 12
 
@@ -82,12 +83,7 @@ def _name_of(formula: Formula, numbers: tuple[Number, ...], dtype: DType) -> str
     expression = expression_of(
         trace(formula.__call__, [dtype, *(number.dtype for number in numbers)])
     )
-    if not {node.function for node in expression.nodes} <= {
-        "input",
-        "cast",
-        *_ARITHMETIC,
-        *_CURVES,
-    }:
+    if any(node.function not in _PROBED for node in expression.nodes):
         return None
     probes, expected = _probes(computed_in(dtype))
     with np.errstate(all="ignore"):
@@ -100,9 +96,12 @@ def _name_of(formula: Formula, numbers: tuple[Number, ...], dtype: DType) -> str
     limit = 2e-3 if is_half(dtype) else 2e-6 if dtype.itemsize == 4 else 1e-14
     fitting = {name: error for name, error in errors.items() if error <= limit}
     name = min(fitting, key=fitting.__getitem__, default=None)
-    # A bound near 0, such as a divisor's, is no ReLU's.
-    is_bounded = name in ("relu", "relu6")
-    return None if is_bounded and not np.array_equal(values, expected[str(name)]) else name
+    if name is None:
+        return None
+    # A bound or a term near 0, such as keeps a divisor from 0, is no rounding error.
+    right = expected[name]
+    is_exact = ((right == 0) & np.isin(probes, (0, probes[-1]))) | (name in ("relu", "relu6"))
+    return name if np.array_equal(values[is_exact], right[is_exact]) else None
 
 
 @functools.cache

@@ -13,7 +13,8 @@ from hal_core.graph.nodes import Node, Number, Use
 from hal_core.graph.passes.matching import factor_of, operands_of
 from hal_core.graph.strides import Sizes, plain
 
-_SWAMPS = -1e9  # Adding this to a score leaves nothing of the score, as putting it there does.
+_HIDES = -1e9  # A score that is replaced by this has no weight beside any that is not.
+_SWAMPS = -1e30  # Adding this to a score leaves nothing of the score, as putting it there does.
 
 _Mask = tuple[Use, Any, Any]
 """An addend with None twice; or a condition with what it picks, of which None is the score."""
@@ -80,7 +81,7 @@ def _product_behind(use: Any, masks: list[_Mask], depth: int = 8) -> tuple[Node,
         return None
     for scores, mask in choices:
         fills = [x for x in mask[1:] if x is not None]
-        if type(mask[0]) is Use and all(type(x) is Number and x.value <= _SWAMPS for x in fills):
+        if type(mask[0]) is Use and all(type(x) is Number and x.value <= _HIDES for x in fills):
             earlier: list[_Mask] = []
             if found := _product_behind(scores, earlier, depth - 1):
                 masks += [*earlier, mask]
@@ -95,6 +96,10 @@ def _recognise(graph: Graph, node: Node) -> bool:
     if not (softmax and found) or len(node.inputs[0].node.users) > 1:
         return False
     product, scale = found
+    # A lone fill may be lowered until it swamps, but beside other masks its size counts.
+    fills = [x.value for mask in masks for x in mask[1:] if x]
+    if product.options != node.options or (len(masks) > 1 and any(x > _SWAMPS for x in fills)):
+        return False
     shapes = [softmax.whole.shape, product.whole.shape, *(mask[0].shape for mask in masks)]
     frame = max([(1, *shapes[0][-2:]), *shapes], key=lambda shape: (math.prod(shape), len(shape)))
     (q, k), v = product.inputs[:2], node.inputs[1]
@@ -137,7 +142,8 @@ def _merged(graph: Graph, masks: list[_Mask], node: Node) -> Use | None:
         if fills == [None, None]:
             total = graph.map("add", [total, mask], layout, node)
         else:
-            total = graph.map("where", [mask, *(fill or total for fill in fills)], layout, node)
+            picks = (Number.of(min(x.value, _SWAMPS), x.dtype) if x else total for x in fills)
+            total = graph.map("where", [mask, *picks], layout, node)
     return total  # type: ignore[no-any-return]
 
 

@@ -28,6 +28,7 @@ def fuse_epilogues(graph: Graph) -> bool:
             for found in absorptions(node, _PRODUCTS):
                 if fused := _fused(node, found):
                     node.become(fused, [found.producer])
+                    node.options = found.producer.options
                     has_changed = True
                     break
     return has_changed

@@ -86,9 +86,14 @@ def _product(node: Node) -> Node | None:
     return Node(operation.name, node.layout, inputs, operation, parameters)
 
 
+def _is_positive(scale: Use | Number) -> bool:
+    """Say whether a scale is known to keep its integers apart, and in their order."""
+    return type(scale) is Number and bool(1e-30 < scale.value < 1e30)
+
+
 def _pool(graph: Graph, node: Node) -> Node | None:
     found = dequantized(node.inputs[0])
-    if not found or type(found[1]) is not Number:  # Only a number is known to be positive.
+    if not (found and _is_positive(found[1])):
         return None
     layout = layout_for(node.whole, found[0].dtype, node.layout.order)
     pooled = changed(node, layout, {0: found[0]})
@@ -102,7 +107,7 @@ def _pool(graph: Graph, node: Node) -> Node | None:
 def _round_trip(node: Node) -> Node | None:
     found = dequantized(node.inputs[0])
     is_same = found and found[1:] == tuple(map(factor, node.inputs[1:]))
-    if found and is_same and type(found[1]) is Number and 1e-30 < found[1].value < 1e30:
+    if found and is_same and _is_positive(found[1]):
         return new_map("copy", [found[0]], node.layout)
     return None
 

@@ -49,7 +49,7 @@ def _absorb(root: Node, users: Counter[Node]) -> bool:
                 views.setdefault(operand.node, {})[operand] = None
 
     meet(root, root.inputs)
-    absorbed = []
+    absorbed: list[Node] = []
     while waiting:
         node = heapq.heappop(waiting)[2]
         found = {use: [use.through(x) for x in node.inputs] for use in views[node]}
@@ -58,11 +58,9 @@ def _absorb(root: Node, users: Counter[Node]) -> bool:
             len(expansions) + len(found) < _MOST_STEPS
             and len({*operands, *seen}) - len(found) <= _MOST_OPERANDS
         )
-        if (
-            fits
-            and None not in seen
-            and _is_worth_it(node, root, found, inside[node] == users[node])
-        ):
+        is_own = inside[node] == users[node]
+        is_worth_it = _is_worth_it(node, found, is_own) and not _rounds(node, [root, *absorbed])
+        if fits and None not in seen and is_worth_it:
             expansions |= found
             for use in found:
                 del operands[use]
@@ -76,15 +74,17 @@ def _absorb(root: Node, users: Counter[Node]) -> bool:
     return bool(absorbed)
 
 
-def _is_worth_it(node: Node, root: Node, views: dict[Use, Any], is_own: bool) -> bool:
+def _is_worth_it(node: Node, views: dict[Use, Any], is_own: bool) -> bool:
     if node.function != "copy":
         is_cheap = node.function in _CHEAP and len(node.uses) == 1
         return is_own and (is_cheap or all(use.size <= node.size for use in views))
-    source = node.inputs[0].dtype
-    # Values are not rounded to a half type inside a map, but a conversion may be meant to round.
-    if is_half(node.dtype) and source != node.dtype and root.dtype != node.dtype:
-        return False
-    return is_own or source.itemsize <= node.dtype.itemsize
+    return is_own or node.inputs[0].dtype.itemsize <= node.dtype.itemsize
+
+
+def _rounds(node: Node, later: list[Node]) -> bool:
+    """A map does not round to a half type inside, but a conversion there and back is meant to."""
+    is_narrowing = node.function == "copy" and is_half(node.dtype) and not node.is_copy
+    return is_narrowing and any(other.dtype != node.dtype for other in later)
 
 
 def _rewrite(

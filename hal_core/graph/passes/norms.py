@@ -72,7 +72,9 @@ def _statistics(distance: Use, spread: Any, widened: bool = False) -> Any:
     else:
         squared = operands_of(squares, "square")
         is_it = (operands_of(squared[0], "copy") if widened and squared else squared) == [distance]
-        is_it = is_it and squares.dtype.itemsize >= distance.dtype.itemsize
+        is_it = (
+            is_it and is_float(squares.dtype) and squares.dtype.itemsize >= distance.dtype.itemsize
+        )
     if not (is_it and axes):
         return None
     if source is not None and _reduced(centre, "mean") == (source, axes):

@@ -41,6 +41,8 @@ def _chain(product: Node) -> list[tuple[Node, Use, Any]]:
         user = seen.node.users[0]
         if user.kind != "map" or user.function not in _CHANGES or not is_float(user.dtype):
             break
+        if user.dtype != product.dtype and user.dtype.itemsize <= product.dtype.itemsize:
+            break  # A conversion to a narrower type is meant to round.
         place = int(type(user.inputs[0]) is not Use or user.inputs[0].node is not seen.node)
         use, by = user.inputs[place], (*user.inputs, None)[1 - place]
         if not use.covers or (place and user.function in ("subtract", "divide")):
