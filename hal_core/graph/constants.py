@@ -6,9 +6,12 @@ weight that is cast, scaled and packed, the packed form alone stays on the devic
 
 from __future__ import annotations
 
+import hashlib
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+import numpy as np
 
 from hal_core.contract import ArgumentError
 from hal_core.contract._arrays import Array, DType, as_dtype
@@ -24,6 +27,7 @@ from hal_core.runtime.interop.importing import as_array
 from hal_core.runtime.streams.compute import compute_views
 from hal_core.runtime.streams.state import stream_for
 from hal_core.runtime.tensors import foreign
+from hal_core.runtime.tensors.aliasing import host_array
 from hal_core.runtime.tensors.layout import dense_layout, layout_of
 from hal_core.runtime.tensors.tensor import Tensor, view_of
 from hal_core.runtime.tensors.view import View, new_view
@@ -39,7 +43,7 @@ class Constants:
 
     def __init__(self) -> None:
         self.made_bytes = 0
-        """A running total of what steps have asked to keep."""
+        """A running total of what is kept for programs, on the device and on the host."""
         self._nodes = weakref.WeakValueDictionary[Any, Node]()
         self._values = weakref.WeakValueDictionary[Any, Tensor]()
 
@@ -51,15 +55,17 @@ class Constants:
     def array(self, device: DeviceState, array: Array, dtype: DType) -> Node:
         """Return the constant that holds a host's array."""
         in_place = not array.flags.writeable and array.nbytes > _SMALL_BYTES
-        if not in_place and array.size > 1 and array.flags.writeable:
-            array = as_array(array, "tensor: the array")  # Work may still be writing it.
         content = array.__array_interface__["data"] if in_place else array.tobytes()
+        if len(content) > _COPIED_BYTES:
+            content = hashlib.sha256(content).digest()  # The key must not be one more copy.
         key = device, content, array.shape, array.strides, array.dtype, dtype
         if known := self._nodes.get(key):
             return known
         if not assigning.holds(dtype, array):
             raise ArgumentError(f"tensor: the values lie outside the range of {dtype.name}.")
-        array = array if in_place else array.astype(dtype)
+        if not in_place:
+            array = array.astype(dtype)
+            self.made_bytes += array.nbytes
         layout = dense_layout(device, array.shape, dtype, memory_order(array.shape, array.strides))
         if in_place and _is_usable_there(device, array, dtype):
             spec = layout.spec
@@ -73,14 +79,18 @@ class Constants:
 
     def tensor(self, given: View) -> Use:
         """Return the constant that holds a tensor's present values, or those of its first trace."""
-        spec = given.layout.spec
+        device, spec, owner = given.layout.device, given.layout.spec, given.buffer.owner
         shape = tuple(n if step else 1 for n, step in zip(spec.shape, spec.strides, strict=True))
+        kept = given.part(shape, spec.strides)
+        if device.is_host and isinstance(owner, np.ndarray) and owner.flags.writeable:
+            kept.readonly = False  # So it is known by its content: NumPy's writes are not traced.
+            array = as_array(host_array(kept), "jit: an array")
+            return self.array(device, array, spec.dtype).whole.broadcast(spec.shape)
         key = *given.anchor(), shape, spec.strides, spec.dtype
         node = self._nodes.get(key)
         if node is None:
-            kept = given.part(shape, spec.strides)
             if not (given.readonly and given.layout.is_dense):
-                kept = assigning.duplicate(kept, stream_for(kept.layout.device), kept.layout.order)
+                kept = assigning.duplicate(kept, stream_for(device), kept.layout.order)
             node = Node("tensor", kept.layout)
             node.source = kept, given  # The second keeps its address from being used again.
             self.shared(key, node)

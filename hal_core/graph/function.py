@@ -168,10 +168,18 @@ class JitFunction(Generic[_Parameters, _Result]):
 
         Returns:
             The time of each step of `explain`, under its first label or else its operations.
+
+        Raises:
+            ArgumentError: An argument that is written has gaps, or overlaps another.
         """
         compiled, views = self._find(args, keywords)
         if compiled.program is None:
             return []
+        if _is_tangled(views, compiled.program.written):
+            raise ArgumentError(
+                "profile: an argument that the function writes has gaps or overlaps another, so "
+                "this call would run the plain function. Pass separate, dense tensors."
+            )
         steps = self.explain(*args, **keywords)
         names = [(*step.labels, ", ".join(step.operations))[0] for step in steps]
         stream = facade(compiled.program.device).stream(profiling=True)

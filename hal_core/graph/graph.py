@@ -37,6 +37,7 @@ class Graph:
             node.options,
             *node.inputs,
             *node.parameters.items(),
+            *[other.layout.signature for other in node.others],
         )
         for operand in node.inputs:
             if node.others or (type(operand) is Use and not operand.node.is_constant):

@@ -46,6 +46,8 @@ class Lowered:
     faults: list[tuple[str, int]]
     """The indexing operations, with the offsets of their fault words."""
     held: list[object]
+    read: list[int]
+    """The numbers of the arguments that it reads. Only their failures are passed on."""
 
 
 class _Located(NamedTuple):
@@ -89,7 +91,8 @@ class _Lowering:
                 raise UnsupportedError(f"{''.join(labels[:1])}{error}") from None
         nbytes = assign_offsets(self._shared)
         faults = [(name, self._fault_words.offset + offset) for name, offset in self._faults]
-        return Lowered(self._steps, nbytes, faults, [*self._held, *self._graph.held])
+        read = [node.source for node in self._graph.nodes if node.kind == "argument" and node.users]
+        return Lowered(self._steps, nbytes, faults, [*self._held, *self._graph.held], read)
 
     def _emit(self, node: Node, call: calls.Call) -> None:
         inputs = list(call.inputs)

@@ -78,8 +78,7 @@ class Program:
         else:
             results = [recording.new_view(layout) for layout in self.results]
             scratch = recording.new_view(_bytes(self.device, lowered.activation_bytes))
-        buffers = [view.buffer for view in (*arguments, *results)]
-        writes = [scratch, *results, *[arguments[number] for number in self.written]]
+        buffers, reads, writes = self._accesses(arguments, results, scratch)
         if recording is None:
             step = self._bind(activations, buffers)
             if lowered.faults:
@@ -89,19 +88,27 @@ class Program:
             on_host = [planned.step.entry for planned in lowered.steps if _is_on_host(planned)]
             step = _step(self._bound(scratch.buffer), self, *on_host[:1])
             recording.faults += self._faults(scratch)
-        stream.submit(step, buffers, arguments, writes)
+        stream.submit(step, buffers, reads, writes)
         return results
 
     def run_apart(self, arguments: list[View], stream: StreamState, names: Sequence[str]) -> None:
         """Queue each step by itself, under a name."""
         scratch = new_view(_bytes(self.device, self.lowered.activation_bytes), stream.direct)
         results = [new_view(layout, stream.direct) for layout in self.results]
-        buffers = [view.buffer for view in (*arguments, *results)]
-        writes = [scratch, *results, *[arguments[number] for number in self.written]]
+        accesses = self._accesses(arguments, results, scratch)
         steps = zip(self.lowered.steps, self._bound(scratch.buffer), names, strict=True)
         for planned, bound, name in steps:
-            step = Step(name, planned.step.entry, _step([bound], self).run)
-            stream.submit(step, buffers, arguments, writes)
+            stream.submit(Step(name, planned.step.entry, _step([bound], self).run), *accesses)
+
+    def _accesses(
+        self, arguments: list[View], results: list[View], scratch: View
+    ) -> tuple[list[Buffer], list[View], list[View]]:
+        """Return a call's buffers, what it reads and what it writes."""
+        return (
+            [view.buffer for view in (*arguments, *results)],
+            [arguments[number] for number in self.lowered.read],
+            [scratch, *results, *[arguments[number] for number in self.written]],
+        )
 
     def _faults(self, scratch: View) -> list[tuple[str, View]]:
         return [(name, scratch.part((4,), (1,), offset)) for name, offset in self.lowered.faults]

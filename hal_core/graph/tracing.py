@@ -139,6 +139,8 @@ class Tracer:
         if type(source) is not np.ndarray:
             read = as_array if hasattr(source, "__dlpack__") else read_array
             source = read(source, "tensor: the array")
+        elif source.flags.writeable:
+            source = as_array(source, "tensor: the array")  # Work may still be writing it.
         dtype = as_dtype(source.dtype if dtype is None else dtype)
         node = self.graph.keep(self.graph.constants.array(device, source, dtype))
         return self._new(node.layout, node)

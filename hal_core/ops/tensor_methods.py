@@ -90,14 +90,15 @@ def contiguous(view: View) -> View:
 def copy_from(destination: View, source: Any, stream: Stream | None) -> Event:
     """Implement `Tensor.copy_from`."""
     check_writable(destination, "copy_from: the destination")
-    given = stream_state(stream)
+    given, what = stream_state(stream), "copy_from: the source"
     if tracer := TRACE.get():
         device = destination.layout.device
-        source = source if type(source) is Tensor else tracer.from_array(device, source, None)
-        assigning.check_fit(destination.layout.spec, source.shape, source.dtype)
+        values = None if type(source) is Tensor else importing.as_array(source, what)
+        source = source if values is None else tracer.from_array(device, values, None)
+        assigning.check_fit(destination.layout.spec, source.shape, source.dtype, values)
         elementwise.copy(elementwise.copy(source.to(facade(device))), out=Tensor(destination))
         return Event(device, None)
-    source = importing.as_source(source, "copy_from: the source", given)
+    source = importing.as_source(source, what, given)
     return Event(*assigning.copy_into(destination, source, given))
 
 

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import hal_core as hal
+from hal_core.contract import Form, Operation
 from hal_core.graph import function as kept
+from hal_core.ops.named import function_of
 
 
 def chain(x):
@@ -127,6 +129,8 @@ def test_written_arguments_may_share_memory_or_have_gaps(sim):
     assert function(x, sim.zeros(4)).numpy().tolist() == [0] * 4
     assert function(x, x).numpy().tolist() == [4] * 4
     assert function(x[::2], x[:2]).numpy().tolist() == [6, 4]
+    with pytest.raises(hal.ArgumentError, match="overlaps another"):
+        function.profile(x, x)
 
 
 def test_a_wild_index_fails_its_own_call_alone(dev):
@@ -221,3 +225,77 @@ def test_a_child_that_is_forked_during_a_trace_can_use_it(python):
         print(os.waitstatus_to_exitcode(os.wait()[1]))
     """
     assert python(program).stdout.split() == ["9"]
+
+
+def test_a_call_passes_on_only_the_failures_of_what_it_reads(sim):
+    lookup = hal.jit(lambda x, i, out, unused: hal.take(x, i, out=out))
+    x, out = sim.tensor([10.0, 20.0], "float32"), sim.zeros(1)
+    failed = lookup(x, sim.tensor([2]), out, x)
+    with pytest.raises(hal.HalError, match="index of take"):
+        out.numpy()
+    lookup(x, sim.tensor([1]), out, failed)
+    assert out.item() == 20
+    lookup(failed, sim.tensor([0]), out, x)
+    with pytest.raises(hal.HalError, match="index of take"):
+        out.numpy()
+
+
+@pytest.mark.parametrize("length", [3, 20_000])
+def test_an_array_may_be_filled_anew_while_it_is_traced(length):
+    scratch = np.empty(length, "float32")
+
+    @hal.jit
+    def function(by):
+        parts = []
+        for value in (1, by):
+            scratch[:] = value
+            parts += [hal.copy(scratch), hal.copy(hal.broadcast_to(scratch, (2, length)))[1]]
+        return parts
+
+    for by in (2, 3):
+        assert [part.numpy()[-1] for part in function(by)] == [1, 1, by, by]
+
+
+def test_integers_that_fit_are_copied_into_a_narrower_type(sim):
+    @hal.jit
+    def fill(x, value):
+        x.copy_from([value, 2])
+
+    x = sim.zeros(2, "int8")
+    fill(x, 1)
+    assert x.numpy().tolist() == [1, 2]
+    with pytest.raises(hal.ArgumentError, match="int8 cannot hold"):
+        fill(x, 300)
+
+
+def test_calls_that_differ_only_in_how_a_second_output_lies_stay_apart(sim):
+    def describe(call, x):
+        outputs = [call.output(x.shape, x.dtype) for _ in range(2)]
+
+        def steps(steps, x, *places):
+            for place in places:
+                steps.call("copy", x, out=place)
+
+        return Form(None, [x, *outputs], steps=steps, name="copies")
+
+    twice = function_of(Operation(name="twice", describe=describe, inputs=("x",), samples=list))
+
+    @hal.jit
+    def function(x):
+        return twice(x)[1], twice(x, out=(sim.empty((2, 2)), sim.empty((2, 2)).T))[1]
+
+    results = function(sim.tensor([[1, 2], [3, 4]], "float32"))
+    assert [y.numpy().tolist() for y in results] == [[[1, 2], [3, 4]]] * 2
+
+
+def test_arrays_that_are_made_for_each_shape_are_bounded_too(sim, monkeypatch):
+    monkeypatch.setattr(kept, "_KEPT_BYTES", 2 << 20)
+    traces = []
+
+    @hal.jit
+    def function(x, n):
+        traces.append(n)
+        return x + hal.sum(sim.tensor(np.full(1 << 18, n, "float32")))
+
+    assert [function(sim.zeros(1), n).item() / 2**18 for n in (1, 2, 3, 1)] == [1, 2, 3, 1]
+    assert traces == [1, 2, 3, 1]
