@@ -13,6 +13,7 @@ _USER_SETTINGS = ("HAL_DEVICE", "HAL_LEASE", "HAL_SIM_DEVICES", "HAL_SIM_VISIBLE
 
 # Set before NumPy loads: BLAS threads that spin would take the other workers' cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Otherwise ONNX Runtime sends usage data.
 
 
 def pytest_configure(config):

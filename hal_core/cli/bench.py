@@ -1,16 +1,16 @@
-"""`hal bench`: times and checks convolutions. Its parts are in `benchmarking`."""
+"""`hal bench`: times and checks a model or convolutions. Its parts are in `benchmarking`."""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import hal_core as hal
-from hal_core.cli.benchmarking import report
+from hal_core.cli.benchmarking import model_command, report
 from hal_core.cli.benchmarking.batches import DEFAULT_NETWORK, read_suite
 from hal_core.cli.benchmarking.networks import NETWORKS
+from hal_core.cli.benchmarking.progress import progress
 from hal_core.cli.benchmarking.shapes import Case, Suite
 from hal_core.cli.output import add_json_option, inert, note, print_json
 
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     own = type(parser)(
         prog=parser.prog,
         usage="%(prog)s [OPTION | NETWORK | DESCRIPTOR | --batch FILE]...",
-        description=parser.description,
+        description="Time and check the convolutions of a network or a batch file.",
         epilog=_PROBLEMS,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         add_help=False,
@@ -52,17 +52,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     own.add_argument("--tune", action="store_true", help="choose each entry by timing them all")
     own.add_argument("--list", action="store_true", help="show the problems, and run nothing")
     add_json_option(own)
+    for_model = type(parser)(
+        prog=parser.prog,
+        usage="%(prog)s MODEL.onnx [OPTION]...",
+        description="Run, time and check an ONNX model.",
+        add_help=False,
+        allow_abbrev=False,
+    )
+    model_command.add_arguments(for_model)
     parser.add_argument("words", nargs="*")
-    parser.set_defaults(own_parser=own)
+    parser.set_defaults(own_parser=own, model_parser=for_model)
     parser.prefix_chars = "\0"  # so that no word looks like an option
 
 
 def run(args: argparse.Namespace) -> int:
-    """Run or list the problems."""
+    """Run a model, or run or list the problems."""
     options, words = args.own_parser.parse_known_args(args.words)
     if options.help:
-        args.own_parser.print_help()
+        print(args.model_parser.format_help(), args.own_parser.format_help(), sep="\n", end="")
         return 0
+    if model_command.names_a_model(args.words):
+        return model_command.run(args.model_parser.parse_args(args.words))
     suite = read_suite(words)
     status = _list(suite, options) if options.list else _measure(suite, options)
     for line in report.omissions(suite):
@@ -110,31 +120,13 @@ def _measure(suite: Suite, options: argparse.Namespace) -> int:
 
 
 def _run_cases(device: hal.Device, cases: Sequence[Case], *, check: bool) -> list[Result]:
-    from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import MofNCompleteColumn, Progress
-
     from hal_core.cli.benchmarking.running import run_case
 
-    console = Console(stderr=True)
-    # No refreshing thread, which would take a core from the work that is being timed.
-    progress = Progress(
-        MofNCompleteColumn(),
-        *reversed(Progress.get_default_columns()[:2]),
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        disable=not console.is_terminal,
-    )
     results = []
-    with contextlib.ExitStack() as stack:
-        streams = {kind: device.stream(kind=kind) for kind in {case.stream_kind for case in cases}}
-        if console.is_terminal:
-            stack.enter_context(progress)
-        task = progress.add_task("", total=len(cases))
-        for done, case in enumerate(cases):
-            name = escape(inert(case.name))
-            progress.update(task, completed=done, description=name, refresh=True)
+    streams = {kind: device.stream(kind=kind) for kind in {case.stream_kind for case in cases}}
+    with progress(len(cases)) as begin:
+        for case in cases:
+            begin(case.name)
             checked = check or case.network is not None
             results.append(run_case(device, streams[case.stream_kind], case, check=checked))
             device.empty_cache()  # the next case was promised all of the memory

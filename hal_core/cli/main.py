@@ -23,7 +23,7 @@ COMMANDS = {
     "doctor": "Check each plugin and its libraries, and say how to mend what is wrong.",
     "leases": "Show who holds devices and who waits for them.",
     "run": "Lease devices, and run a command that sees only those.",
-    "bench": "Time and check the convolutions of a network or a batch file.",
+    "bench": "Time and check an ONNX model, or convolutions.",
     "cache": "List or clear what is cached on disk.",
     "conformance": "Test a device against the plugin contract.",
     "new-plugin": "Write the package of a new backend.",

@@ -97,6 +97,7 @@ class _Reader:
             reason = f"bad descriptor: {error}"
             if os.path.isfile(token.text):
                 reason = f"it is a file. To read it, write --batch={token.text}"
+                reason += ". A model's name must end in .onnx"
             elif not re.search("[io]c-?[0-9]", network):
                 nearest = difflib.get_close_matches(network, NETWORKS, n=1)
                 reason = (

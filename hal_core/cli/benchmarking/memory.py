@@ -18,13 +18,13 @@ _REFERENCE_COPIES = 3  # each array, a working copy of it, and a difference
 
 def refuse_oversized(device: hal.Device, cases: Iterable[Case], *, check: bool) -> None:
     """Raise OutOfMemoryError for the first case that the device or the host has no room for."""
-    device_room, host_room = _room(device), _host_room()
+    on_device, on_host = _room(device), host_room()
     for case in cases:
         tensors = case.shape.elements * as_dtype(case.types[2]).itemsize
         host = tensors if device.info.is_accelerator else 2 * tensors
         if check or case.network:
             host += _reference_bytes(case)
-        needs = [(tensors, device_room, str(device)), (host, host_room, "the host")]
+        needs = [(tensors, on_device, str(device)), (host, on_host, "the host")]
         for need, room, place in needs:
             if room is not None and need > room:
                 raise hal.OutOfMemoryError(
@@ -45,7 +45,8 @@ def _room(device: hal.Device) -> int | None:
     return device.info.total_memory if free is None else free
 
 
-def _host_room() -> int | None:
+def host_room() -> int | None:
+    """Return the host's free bytes, if they are known."""
     # The CPU's plugin knows about container limits, but may not be installed.
     with contextlib.suppress(hal.DeviceNotFoundError):
         return _room(hal.device(-1))

@@ -83,7 +83,9 @@ def _print_totals(results: Sequence[Result]) -> None:
         count = sum(r.case.count for r in layers.values())
         seconds = sum((r.seconds or 0) * r.case.count for r in layers.values())
         flops = sum(r.case.shape.flops * r.case.count for r in layers.values())
-        total = f"{count} layers take {_duration(seconds)}, {flops / seconds / 1e9:.1f} GFLOP/s"
+        total = (
+            f"{count} layers take {format_duration(seconds)}, {flops / seconds / 1e9:.1f} GFLOP/s"
+        )
         print(f"{', '.join(map(str, run))}: {total}.")
 
 
@@ -92,7 +94,7 @@ def _row(result: Result) -> tuple[object, ...]:
     error = None if result.error is None else f"{result.error:.1e}" + " WRONG" * result.wrong
     return (
         *(_name(case), case.shape.x_shape[0], case.direction, case.dtype, result.entry),
-        None if result.seconds is None else _duration(result.seconds),
+        None if result.seconds is None else format_duration(result.seconds),
         None if result.gflops is None else f"{result.gflops:.1f}",
         "FAILED" if result.failure else error,
     )
@@ -102,7 +104,8 @@ def _name(case: Case) -> str:
     return case.name if case.count == 1 else f"{case.name} (x{case.count})"
 
 
-def _duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
+    """Spell a time in the unit that suits it."""
     if seconds < 1e-3:
         return f"{seconds * 1e6:.1f} us"
     return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.2f} s"
