@@ -9,11 +9,15 @@ import functools
 import importlib.metadata
 import json
 import math
+import multiprocessing
+import os
 import statistics
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -21,9 +25,14 @@ import hal_core as hal
 from hal_core.cli.benchmarking.running import settle
 from hal_core.contract.sizes import format_size
 
-TOLERANCE = {"float32": 1e-4, "float16": 1e-2}
+TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 2e-2}
 """The greatest difference from the peer, over the peer's largest value."""
 _CALLS_A_GRAPH = 10
+_CACHES = (
+    *("HAL_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH"),
+    *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"),
+)
+_SPAWN = multiprocessing.get_context("spawn")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -219,13 +228,70 @@ class Bench:
         facts = {"device": self.device.info.name, **self.device.libraries}
         if not self.on_gpu:
             facts["threads"] = self.threads
-        for package in ("hal-core", "torch", "onnxruntime"):
+        for package in ("hal-core", "torch", "onnxruntime", "openvino"):
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                 facts[package] = importlib.metadata.version(package)
         return facts
 
 
 Rows = Mapping[str, Callable[[], Iterable[Row]]]
+
+SetUp = Callable[..., Callable[[], Iterable[Row]]]
+"""Takes a Bench and a case's arguments, and returns the function that times the case."""
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Return what a function gives in a process that has done nothing else."""
+    with ProcessPoolExecutor(1, _SPAWN) as process:
+        return process.submit(function, *arguments).result()
+
+
+def in_own_processes(
+    bench: Bench, set_up: SetUp, cases: Mapping[str, Any], *, together: bool, cold: bool = False
+) -> Rows:
+    """Give each case a process, which starts with empty caches if `cold`.
+
+    If `together`, all are set up at once, which is slow host work, and then timed one by one.
+    """
+    started: dict[str, tuple[ProcessPoolExecutor, Future[None]]] = {}
+    scratch = tempfile.TemporaryDirectory()
+
+    def start(names: list[str]) -> None:
+        if together:  # Compilers are idle for much of the time, so they get more than their share.
+            share = max(1, (os.cpu_count() or 1) // len(names))
+            os.environ.setdefault("OMP_NUM_THREADS", str(share))
+            os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(share, 4)))
+        for name in names:
+            process, folder = ProcessPoolExecutor(1, _SPAWN), scratch.name if cold else None
+            started[name] = (
+                process,
+                process.submit(_set_up, set_up, bench.args, cases[name], folder),
+            )
+        wait(future for _, future in started.values())
+
+    def rows(name: str) -> list[Row]:
+        if name not in started:
+            start(bench.chosen(cases) if together else [name])
+        process, was_set_up = started[name]
+        with process:
+            was_set_up.result()
+            return process.submit(_measure).result()
+
+    return {name: functools.partial(rows, name) for name in cases}
+
+
+_measures: list[Callable[[], Iterable[Row]]] = []
+"""What a case's process keeps from its set-up until its turn."""
+
+
+def _set_up(set_up: SetUp, args: argparse.Namespace, case: Any, scratch: str | None) -> None:
+    if scratch:
+        os.environ.update({name: tempfile.mkdtemp(dir=scratch) for name in _CACHES})
+    _measures.append(set_up(Bench(args), *case))
+
+
+def _measure() -> list[Row]:
+    return list(_measures[0]())
 
 
 def make_parser(description: str | None, device: str = "auto") -> argparse.ArgumentParser:

@@ -1,4 +1,4 @@
-"""One network with one set of weights, for hal, PyTorch and ONNX. Batch norm is already folded.
+"""Networks written by hand for hal, PyTorch and ONNX, with batch norm already folded.
 
 Each builder imports its own library, so that a process that runs one pays for no other.
 """
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from hal_core.cli.benchmarking.model_check import onnxruntime_session
 from hal_core.cli.benchmarking.networks import IMAGE, NETWORKS, Architecture, Layer
 
 Weights = Mapping[str, Any]
@@ -179,10 +180,5 @@ def onnx_network(network: str, weights: Weights, batch: int) -> bytes:
 
 def onnxruntime_network(model: bytes | str, images: Any, threads: int) -> Callable[[], Any]:
     """Return a function that runs a model, or its file, with every optimisation on."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime_session(model, threads)
     return lambda: session.run(None, {IMAGE: images})[0]

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import argparse
 import functools
 import gc
-import multiprocessing
-import os
 import sys
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import harness
 import models
@@ -89,19 +85,11 @@ def memory_rows(bench: Bench, row: Row) -> list[Row]:
     ]
 
 
-def in_own_process(
-    args: argparse.Namespace, network: str, batch: int, prepared: Any, turn: Any
-) -> list[Row]:
-    """Set both sides up while the other rows do, which is slow host work; then time them alone."""
-    try:
-        bench = Bench(args)
-        peer = prepare_peer(bench, network, batch)
-        with hal.options(tune=not args.no_tune):
-            ours = prepare_ours(bench, network, batch)
-    finally:
-        prepared.wait()
-    with turn:
-        return compare(bench, network, batch, ours, peer)
+def set_up(bench: Bench, network: str, batch: int) -> Callable[[], list[Row]]:
+    peer = prepare_peer(bench, network, batch)
+    with hal.options(tune=not bench.args.no_tune):
+        ours = prepare_ours(bench, network, batch)
+    return functools.partial(compare, bench, network, batch, ours, peer)
 
 
 def rows(bench: Bench) -> harness.Rows:
@@ -112,25 +100,10 @@ def rows(bench: Bench) -> harness.Rows:
     if not bench.on_gpu:
         cases["vgg19-1"] = "vgg19", 1
 
-    def here(name: str) -> list[Row]:
-        case = bench, *cases[name]
-        return compare(*case, prepare_ours(*case), prepare_peer(*case))
-
-    @functools.cache
-    def run_chosen() -> dict[str, Future[list[Row]]]:
-        names, spawn = bench.chosen(cases), multiprocessing.get_context("spawn")
-        share = max(1, (os.cpu_count() or 1) // len(names))
-        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(share))
-        with spawn.Manager() as manager, ProcessPoolExecutor(len(names), spawn) as pool:
-            shared = manager.Barrier(len(names)), manager.Lock()
-            return {n: pool.submit(in_own_process, bench.args, *cases[n], *shared) for n in names}
-
-    def apart(name: str) -> list[Row]:
-        return run_chosen()[name].result()
-
     # On a GPU each row needs a process, and so a peak of memory, of its own.
-    run = apart if bench.on_gpu or (bench.smoke and bench.args.peer) else here
-    return {name: functools.partial(run, name) for name in cases}
+    if bench.on_gpu or (bench.smoke and bench.args.peer):
+        return harness.in_own_processes(bench, set_up, cases, together=True)
+    return {name: lambda case=case: set_up(bench, *case)() for name, case in cases.items()}
 
 
 if __name__ == "__main__":
