@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import sys
 import warnings
@@ -225,6 +226,16 @@ def decoding(bench: Bench) -> Iterator[Row]:
         yield beside(bench, label((1, inputs, outputs)), (ours, ""), peers)
 
 
+def bfloat16(bench: Bench) -> Iterator[Row]:
+    """Set ViT's products in bfloat16 beside PyTorch's, which uses the processor's own if it can."""
+    bench = copy.copy(bench)
+    bench.dtype = "bfloat16"
+    for inputs, outputs, _, _ in VIT_LAYERS:
+        x, w = bench.random((8 * VIT_TOKENS, inputs)), bench.random((inputs, outputs), inputs**-0.5)
+        peers = {"torch": bench.torchs(functools.partial(bench.torch.matmul, x, w))}
+        yield beside(bench, label((*x.shape, outputs)), prepare(bench, hal.matmul, x, w), peers)
+
+
 def with_mean(bench: Bench, compare: Any, cpu_target: float | None) -> Iterator[Row]:
     measured = []
     for row in compare(bench):
@@ -236,6 +247,7 @@ def with_mean(bench: Bench, compare: Any, cpu_target: float | None) -> Iterator[
 
 def rows(bench: Bench) -> harness.Rows:
     targets = {norms: 1, attention: 1, reductions: 1, maps: None, linear: 0.9, decoding: None}
+    targets[bfloat16] = 0.9
     return {
         compare.__name__: functools.partial(with_mean, bench, compare, target)
         for compare, target in targets.items()

@@ -2,8 +2,10 @@
 
 import importlib
 import json
+import os
 import subprocess
 import sys
+from concurrent.futures import BrokenExecutor
 
 import pytest
 
@@ -49,6 +51,28 @@ def test_samples_are_taken_in_rotating_turns_and_give_medians(harness):
     samplers = [lambda name=name: order.append(name) or values[name].pop() for name in values]
     assert bench.medians(*samplers) == [2, 6]
     assert "".join(order) == "abbaab"
+
+
+@pytest.mark.long
+def test_a_case_whose_process_dies_spares_the_others(harness, write, monkeypatch):
+    program = """
+import os
+
+def set_up(bench, status):
+    if status:
+        os._exit(status)
+    return lambda: [os.environ["HAL_CACHE_DIR"]]
+"""
+    monkeypatch.syspath_prepend(write("dying_case.py", program).parent)
+    for variable in ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"):
+        monkeypatch.setenv(variable, "1")
+    bench = harness.Bench(harness.make_parser(None).parse_args(["--device=cpu"]))
+    set_up, cases = importlib.import_module("dying_case").set_up, {"dies": [3], "lives": [0]}
+    rows = harness.in_own_processes(bench, set_up, cases, together=True, cold=True)
+    with pytest.raises(BrokenExecutor):
+        rows["dies"]()
+    (cache,) = rows["lives"]()
+    assert cache != os.environ["HAL_CACHE_DIR"]
 
 
 def test_a_whole_network_agrees_with_onnx_runtime(benchmarks):

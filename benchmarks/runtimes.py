@@ -1,0 +1,115 @@
+"""The ways to run a model of zoo.py. Each imports its own library, and brings outputs to the host.
+
+As a program it runs one on the CPU, and prints its peak resident bytes. Arguments: RUNTIME NAME
+FILE THREADS.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import zoo
+from one_network import peak_resident_bytes
+
+Run = Callable[[], Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A model with random weights, its file, and where to run it."""
+
+    name: str
+    file: Path
+    threads: int
+    batch: int = 1
+    device: str = "cpu"
+    dtype: str = "float32"
+
+    @functools.cached_property
+    def feeds(self) -> zoo.Feeds:
+        return zoo.in_type(zoo.MODELS[self.name].feeds(self.batch), self.dtype)
+
+
+def hal_onnx(job: Job) -> Run:
+    from hal_core.integrations.onnx import prepare
+
+    prepared, feeds = prepare(job.file, job.device), job.feeds
+    if job.device != "cpu":
+        feeds = {name: prepared.device.tensor(array) for name, array in feeds.items()}
+    return lambda: prepared.run(feeds)
+
+
+def onnx_runtime(job: Job) -> Run:
+    from hal_core.cli.benchmarking.model_check import onnxruntime_session
+
+    length = next(iter(job.feeds.values())).shape[1]
+    session = onnxruntime_session(job.file, job.threads, batch=job.batch, length=length)
+    return lambda: session.run(None, job.feeds)
+
+
+def openvino(job: Job) -> Run:
+    sys.modules["openvino.tools"] = None  # The package would load its converter, which sends data.
+    from openvino import Core
+
+    core = Core()
+    model = core.read_model(job.file)
+    model.reshape({name: array.shape for name, array in job.feeds.items()})
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",  # Its default may be bfloat16.
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": job.threads,
+    }
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda: request.infer(job.feeds, share_inputs=True).to_tuple()
+
+
+def _compiled(job: Job, **how: Any) -> Run:
+    import architectures
+    import torch
+
+    def place(value: Any) -> Any:
+        images = not torch.is_tensor(value) or value.ndim == 4
+        layout = {"memory_format": torch.channels_last} if images else {}
+        return value.to(**layout).to(job.device)
+
+    module = place(architectures.build(zoo.MODELS[job.name], dtype=job.dtype))
+    inputs = [place(torch.from_numpy(array)) for array in job.feeds.values()]
+    compiled = torch.compile(module, dynamic=False, fullgraph=True, **how)
+
+    def run() -> list[Any]:
+        results = compiled(*inputs)
+        return [y.cpu().numpy() for y in (results if isinstance(results, tuple) else [results])]
+
+    return run
+
+
+def torch_compile(job: Job) -> Run:
+    from torch._inductor import config
+
+    config.freezing = True
+    return _compiled(job, mode="reduce-overhead")
+
+
+def hal_compile(job: Job) -> Run:
+    return _compiled(job, backend="hal", options={"freeze": True})
+
+
+RUNTIMES = {
+    "hal": hal_onnx,
+    "onnxruntime": onnx_runtime,
+    "openvino": openvino,
+    "torch.compile": torch_compile,
+    "hal-compile": hal_compile,
+}
+
+if __name__ == "__main__":
+    runtime, name, file, threads = sys.argv[1:]
+    run = RUNTIMES[runtime](Job(name, Path(file), int(threads)))
+    for _ in range(3):
+        run()
+    print(peak_resident_bytes())
