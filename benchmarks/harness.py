@@ -347,6 +347,8 @@ def main(parser: argparse.ArgumentParser, make_rows: Callable[[Bench], Rows]) ->
 
 def _format(row: Row) -> str:
     def amount(value: float) -> str:
+        if not row.unit:
+            return f"{value:.2e}"
         if row.unit == "B":
             return format_size(int(value))
         return f"{value * 1e6:.1f} us" if value < 1e-3 else f"{value * 1e3:.2f} ms"
