@@ -1,7 +1,7 @@
 """Run PyTorch's own OpInfo samples through the table of ATen operators, and count them.
 
-A sample counts for each operator of the table in its forward and backward graphs. One that needs
-an operator which hal lacks is left out, as is a function that draws random numbers.
+A sample counts for each operator of the table in its forward and backward graphs. A function is
+left out if it draws random numbers, or needs an operator that is not in the table.
 """
 
 from __future__ import annotations
@@ -29,11 +29,16 @@ from hal_core.integrations.torch.compiler.running import CompiledGraph, Role
 
 # Of each value, and of the largest.
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+NAMES = set(map(str, TABLE))
 UNDEFINED = ("*empty*", "resize*")  # Their contents are.
 
 
 class LeftOutError(Exception):
     """The sample is not one for the table."""
+
+
+class NotInTableError(LeftOutError):
+    """Nor are the function's other samples."""
 
 
 @dataclass
@@ -73,7 +78,9 @@ def _check(info: Any, sample: Any, place: torch.device, device: hal.Device) -> s
 
     def compiler(module: torch.fx.GraphModule, inputs: Any) -> Any:
         cut = cutting.cut(module.graph, place)
-        if cut.lacking or any(is_random(node.target) for node in module.graph.nodes):
+        if cut.lacking - NAMES or any(is_random(node.target) for node in module.graph.nodes):
+            raise NotInTableError
+        if cut.lacking:
             raise LeftOutError
         graphs.append(module)
         # Torch takes the views that are outputs, so copy those, to have hal take them.
@@ -97,6 +104,8 @@ def _check(info: Any, sample: Any, place: torch.device, device: hal.Device) -> s
     try:
         compiled = aot_function(function, compiler, decompositions=decompositions())
         ours = _outcome(compiled, fresh())
+    except LeftOutError:
+        raise
     except Exception as error:
         if not graphs:  # Torch could not trace it.
             raise LeftOutError from error
@@ -127,15 +136,20 @@ def run(
         with_gradients = dtype == torch.float32 and info.supports_autograd
         samples = list(info.sample_inputs(place.type, dtype, requires_grad=with_gradients))
         step = hal.ceil_div(len(samples), most) if most and samples else 1
-        for number, sample in reversed(list(enumerate(samples))[::-1][::step]):
+        chosen = list(enumerate(samples))[::-1][::step]
+        for done, (number, sample) in enumerate(chosen):
             try:
                 with warnings.catch_warnings(action="ignore"):
                     used = _check(info, sample, place, hal.device(device))
+            except NotInTableError:
+                counts.left_out += len(chosen) - done
+                break
             except LeftOutError:
                 counts.left_out += 1
             except Exception as error:
                 reason = " ".join(str(error).split())[:200]
                 counts.failures.append(f"{name} {dtype} #{number}: {type(error).__name__} {reason}")
+                print(counts.failures[-1], flush=True)
             else:
                 counts.passed += bool(used)
                 counts.by_operator.update(used)
@@ -152,8 +166,8 @@ def main() -> int:
     counts = run(args.names, args.dtypes, args.device, args.most)
     for name, count in sorted(counts.by_operator.items()):
         print(f"{count:6}  {name}")
-    unseen = sorted(set(map(str, TABLE)) - set(counts.by_operator))
-    print(*counts.failures, f"In no sample: {', '.join(unseen)}", sep="\n")
+    unseen = sorted(NAMES - set(counts.by_operator))
+    print(f"In no sample: {', '.join(unseen)}")
     print(
         f"{counts.passed} samples passed, {len(counts.failures)} failed and {counts.left_out} were "
         f"left out. They reach {len(counts.by_operator)} of the table's {len(TABLE)} operators."

@@ -24,7 +24,8 @@ _BORROWED = """
     adaptive_max_pool2d adaptive_max_pool3d permute_copy view_copy unbind.int new_empty_strided
 """
 _ATTENTION_GRADIENTS = """
-    _scaled_dot_product_flash_attention_for_cpu_backward _scaled_dot_product_flash_attention_backward
+    _scaled_dot_product_flash_attention_for_cpu_backward
+    _scaled_dot_product_flash_attention_backward
     _scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward
 """
 

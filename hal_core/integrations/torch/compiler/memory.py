@@ -39,7 +39,7 @@ class _Exposed:
 def wrap(tensor: torch.Tensor, device: hal.Device, owner: object = None) -> hal.Tensor:
     """Return a tensor's own memory.
 
-    It needs no owner for work on torch's current stream: torch reuses memory in that stream's order.
+    Work on torch's current stream needs no owner, since torch reuses memory in that stream's order.
     """
     dtype = DTYPES[tensor.dtype]
     strides = [stride * dtype.itemsize for stride in tensor.stride()]

@@ -16,7 +16,7 @@ import hal_core as hal
 from hal_core.integrations.torch.compiler import memory, parts, private, sizes, weights
 from hal_core.integrations.torch.compiler.cutting import Cut, example
 from hal_core.integrations.torch.compiler.explaining import WATCHERS
-from hal_core.integrations.torch.placement import _hal_device, _launch_stream
+from hal_core.integrations.torch.placement import _hal_device, _launch_stream, _torch_names
 
 _ADDRESSES_OF_A_WEIGHT = 64  # Layers between graph breaks share one graph.
 _ADDRESSES_OF_A_VALUE = 2
@@ -286,7 +286,7 @@ class CompiledGraph:
 
 def is_native(place: torch.device, device: hal.Device) -> bool:
     """Say whether torch's tensors there are in this device's memory."""
-    return not device.info.is_accelerator if place.type == "cpu" else device is _hal_device(place)
+    return _torch_names().get(device.info.backend) == place.type and device is _hal_device(place)
 
 
 def _is_tensor(node: Node) -> bool:
