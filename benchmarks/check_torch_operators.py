@@ -110,12 +110,20 @@ def _check(info: Any, sample: Any, place: torch.device, device: hal.Device) -> s
         if not graphs:  # Torch could not trace it.
             raise LeftOutError from error
         raise
+    try:
+        _compare(ours, expected)
+    except AssertionError:  # The rounding may be torch's own.
+        exact = _outcome(function, [x.double() if x.is_floating_point() else x for x in fresh()])
+        _compare(ours, [y.to(like.dtype) for y, like in zip(exact, expected, strict=True)])
+    return used
+
+
+def _compare(ours: list[Any], expected: list[Any]) -> None:
     for own, theirs in zip(ours, expected, strict=True):
         tolerance = TOLERANCES.get(getattr(theirs, "dtype", None), 0)
         largest = theirs.nan_to_num(0, 0, 0).abs().max() if tolerance and theirs.numel() else 0
         atol = tolerance * max(float(largest), 1)
         torch.testing.assert_close(own, theirs, rtol=tolerance, atol=atol, equal_nan=True)
-    return used
 
 
 def run(

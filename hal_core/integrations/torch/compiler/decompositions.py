@@ -23,6 +23,7 @@ _BORROWED = """
     grid_sampler_2d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d round.decimals
     adaptive_max_pool2d adaptive_max_pool3d permute_copy view_copy unbind.int new_empty_strided
 """
+_NORMS = "native_layer_norm native_group_norm"
 _ATTENTION_GRADIENTS = """
     _scaled_dot_product_flash_attention_for_cpu_backward
     _scaled_dot_product_flash_attention_backward
@@ -33,7 +34,7 @@ _ATTENTION_GRADIENTS = """
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """Return what AOTAutograd should replace."""
-    theirs = private.torch_decompositions(overloads(_BORROWED))
+    theirs = private.torch_decompositions(overloads(_BORROWED + _NORMS))
     aten = torch.ops.aten
     return {
         # Random operators stay whole, so that they draw the numbers that they would eagerly.
@@ -41,6 +42,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         **{
             op: functools.partial(_attention_backward, op) for op in overloads(_ATTENTION_GRADIENTS)
         },
+        **{op: _if_eps_is_negative(theirs[op]) for op in overloads(_NORMS)},
         aten.native_dropout.default: _dropout,
         aten.split_with_sizes.default: _split,
         aten._native_multi_head_attention.default: _multi_head_attention,
@@ -75,6 +77,11 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     mask = _dropout_mask(x.shape, torch.empty_like(x).stride(), p, x.dtype, x.device)
     return x * mask * (0 if p == 1 else 1 / (1 - p)), mask
+
+
+def _if_eps_is_negative(in_pieces: Callable[..., Any]) -> Callable[..., Any]:
+    """Hal's norms refuse that."""
+    return lambda *args: in_pieces(*args) if args[-1] < 0 else NotImplemented
 
 
 def _split(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
