@@ -261,10 +261,15 @@ def _is_tangled(views: Sequence[View], written: Sequence[int]) -> bool:
     """Say whether a written argument has gaps or shares memory, which no trace has seen."""
     if not all(views[number].layout.is_dense for number in written):
         return True
-    records = {view.record for view in views}
-    if len(records) == len(views) and not any(views[n].record.overlaps for n in written):
-        return False
-    return any(overlap(views[n], view) for n in written for m, view in enumerate(views) if m != n)
+    users: dict[object, list[int]] = {}
+    for number, view in enumerate(views):
+        users.setdefault(view.record, []).append(number)
+    return any(
+        other != number and overlap(views[number], views[other])
+        for number in written
+        for record in views[number].record.with_overlaps()
+        for other in users.get(record, ())
+    )
 
 
 def _renew_locks() -> None:
