@@ -140,8 +140,9 @@ def unordered(tensor: Tensor) -> Tensor:
     It is for a library that orders its memory by one stream. That spares the search for overlaps,
     and the memory does not count towards the backlog, since queued work does not keep it alive.
     """
-    view = tensor._view
-    return Tensor(View(view.layout, view.buffer, AccessRecord(), None, view.whole, view.readonly))
+    view, record = tensor._view, AccessRecord()
+    record.shared = True
+    return Tensor(View(view.layout, view.buffer, record, None, view.whole, view.readonly))
 
 
 def note_export(view: View) -> None:
