@@ -254,6 +254,15 @@ def test_an_index_out_of_range_raises_and_the_next_call_works(hal_sim, name, ind
     assert compiled(torch.tensor([1]), table).tolist() == [[1, 2, 1]]
 
 
+@pytest.mark.filterwarnings("ignore::hal_core.HalWarning")
+def test_an_index_out_of_range_raises_through_later_parts(cpu):
+    def function(indices, table):
+        return table[indices].sin() + table.sin().sort().values
+
+    with pytest.raises(hal.HalError, match="out of range"):
+        cpu.compile(function, strict=False)(torch.tensor([3]), torch.eye(3))
+
+
 def test_dropout_draws_what_eager_does_and_cuts_no_part(target):
     def function(x):
         noise = x.new_empty(len(x), 1).bernoulli_(0.5)

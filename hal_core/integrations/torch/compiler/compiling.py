@@ -50,7 +50,7 @@ def backend(
     try:
         compiler = _Compiler(_checked(options or {}), _place_of(module, inputs))
     except hal.HalError as error:
-        return torch.compiler.disable(_raising(error))  # type: ignore[no-any-return]
+        return private.disable(_raising(error))
     compile_module = private.aot_autograd(
         fw_compiler=compiler.forward,
         bw_compiler=compiler.backward,

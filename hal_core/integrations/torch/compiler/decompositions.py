@@ -99,7 +99,7 @@ def _attention_backward(operator: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     dtype = given["query"].dtype
     dy, q, k, v = (x.to(torch.promote_types(dtype, torch.float32)) for x in args[:4])
-    mask = given.get("attn_mask", given.get("attn_bias"))
+    mask: Any = given.get("attn_mask", given.get("attn_bias"))
     scale = 1 / torch.sym_sqrt(q.shape[-1]) if given["scale"] is None else given["scale"]
     sharing = q.shape[1] // k.shape[1]
     k, v = (x.unsqueeze(2).expand(-1, -1, sharing, -1, -1).flatten(1, 2) for x in (k, v))
@@ -126,7 +126,7 @@ def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
     given = private.named_arguments(operator, args, kwargs)
     inputs = zip(args[:3], given["qkv_weight"].chunk(3), given["qkv_bias"].chunk(3), strict=True)
     q, k, v = (
-        functional.linear(*operands).unflatten(-1, (given["num_head"], -1)).transpose(1, 2)
+        torch.unflatten(functional.linear(*operands), -1, (given["num_head"], -1)).transpose(1, 2)
         for operands in inputs
     )
     mask, weights = given["mask"], None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +10,11 @@ import numpy as np
 import torch
 
 import hal_core as hal
+from hal_core.contract import BoundedCache
 from hal_core.integrations.torch.compiler.aten import DTYPES
+from hal_core.runtime.tensors.foreign import unordered
 
-_wrappers: weakref.WeakSet[Wrapper] = weakref.WeakSet()
+_MOST_ADDRESSES = 8192
 
 
 def host_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
@@ -36,38 +38,33 @@ class _Exposed:
         }
 
 
-def wrap(tensor: torch.Tensor, device: hal.Device, owner: object = None) -> hal.Tensor:
-    """Return a tensor's own memory.
-
-    Work on torch's current stream needs no owner, since torch reuses memory in that stream's order.
-    """
+def _wrap(tensor: torch.Tensor, device: hal.Device, owner: object = None) -> hal.Tensor:
     dtype = DTYPES[tensor.dtype]
     strides = [stride * dtype.itemsize for stride in tensor.stride()]
     return device.wrap(tensor.data_ptr(), tuple(tensor.shape), dtype, strides=strides, owner=owner)
 
 
-class Wrapper:
-    """Wraps the tensors that pass one point of a graph, where the same addresses come again."""
+def lender(device: hal.Device, is_written: bool) -> Callable[[torch.Tensor], hal.Tensor]:
+    """Return what gives a tensor's own memory, for work that torch's current stream orders.
 
-    def __init__(self, device: hal.Device, most: int) -> None:
-        self._device, self._most = device, most
-        self.known: dict[tuple[Any, ...], hal.Tensor] = {}
-        _wrappers.add(self)
+    It holds no reference, since torch reuses memory in that stream's order.
+    """
+    known = _addresses(device)
 
-    def __call__(self, tensor: torch.Tensor) -> hal.Tensor:
-        key = tensor.data_ptr(), tensor.shape, tensor.stride()
-        found = self.known.get(key)
+    def lend(tensor: torch.Tensor) -> hal.Tensor:
+        key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+        found = known.get(key)
         if found is None:
-            if len(self.known) >= self._most:
-                self.known.clear()
-            found = self.known[key] = wrap(tensor, self._device)
-        return found
+            found = known.put(key, unordered(_wrap(tensor, device)))
+        # A failed write must not spoil the next tensor at its address.
+        return unordered(found) if is_written else found
+
+    return lend
 
 
-def forget_addresses() -> None:
-    """Drop all that is wrapped, since memory that failed work should have written stays spoiled."""
-    for wrapper in list(_wrappers):
-        wrapper.known.clear()
+@functools.cache
+def _addresses(device: hal.Device) -> BoundedCache[tuple[Any, ...], hal.Tensor]:
+    return BoundedCache(_MOST_ADDRESSES)
 
 
 def number_on(device: hal.Device) -> Callable[[torch.Tensor], hal.Tensor]:
@@ -78,7 +75,7 @@ def number_on(device: hal.Device) -> Callable[[torch.Tensor], hal.Tensor]:
 def constant(tensor: torch.Tensor, device: hal.Device) -> Any:
     """Return a tensor as jit takes a constant without copying it: read-only."""
     if tensor.device.type != "cpu":
-        return hal.broadcast_to(wrap(tensor, device, tensor.detach()), tuple(tensor.shape))
+        return hal.broadcast_to(_wrap(tensor, device, tensor.detach()), tuple(tensor.shape))
     array = host_array(tensor)
     array.flags.writeable = False
     return array

@@ -15,6 +15,9 @@ from torch.utils._sympy.printers import PythonPrinter
 
 _PRINTER = PythonPrinter()
 
+disable: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
+"""Keep Dynamo from tracing a function."""
+
 
 def torch_decompositions(others: Iterable[Any]) -> dict[Any, Callable[..., Any]]:
     """Return torch's decompositions into core ATen, and those of some other operators."""
@@ -63,12 +66,12 @@ def version(tensor: torch.Tensor) -> int:
 
 def saved_tensors_are_hooked() -> bool:
     """Say whether a user's hook will read what a forward graph saves."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined]
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def has_tangents(values: Iterable[Any]) -> bool:
     """Say whether any of these carries a forward-mode derivative."""
-    forward = torch.autograd.forward_ad
+    forward: Any = torch.autograd.forward_ad
     return forward._current_level >= 0 and any(
         isinstance(x, torch.Tensor) and forward.unpack_dual(x).tangent is not None for x in values
     )

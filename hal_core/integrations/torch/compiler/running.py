@@ -18,9 +18,6 @@ from hal_core.integrations.torch.compiler.cutting import Cut, example
 from hal_core.integrations.torch.compiler.explaining import WATCHERS
 from hal_core.integrations.torch.placement import _hal_device, _launch_stream, _torch_names
 
-_ADDRESSES_OF_A_WEIGHT = 64  # Layers between graph breaks share one graph.
-_ADDRESSES_OF_A_VALUE = 2
-
 
 @dataclass(frozen=True)
 class Role:
@@ -101,22 +98,17 @@ class CompiledGraph:
                 stack.enter_context(_launch_stream(self._cut.place))
             if torch.are_deterministic_algorithms_enabled():
                 stack.enter_context(hal.options(deterministic=True))
-            try:
-                for step, ended in self._sequence:
-                    step(call)
-                    for number in ended:
-                        theirs[number] = call.ours[number] = None
-            except BaseException:
-                memory.forget_addresses()
-                raise
+            for step, ended in self._sequence:
+                step(call)
+                for number in ended:
+                    theirs[number] = call.ours[number] = None
         if self._role.is_backward:
             weights.after_backward()
         return [get(call) for get in self._outputs]
 
     def _plan(self, output: Node, constants: set[Node]) -> None:
         cut, first_saved = self._cut, self._role.first_saved
-        results = output.args[0]
-        assert isinstance(results, Sequence)
+        results: Any = output.args[0]
         kept = [] if self._is_native or first_saved is None else results[first_saved:]
         saved = {node for node in kept if isinstance(node, Node) and node not in cut.views}
         shown = [x for x in results[: len(results) - len(kept)] if isinstance(x, Node)]
@@ -192,13 +184,13 @@ class CompiledGraph:
         self._steps.append((step, [node, *node.all_input_nodes]))
 
     def _importer(self, node: Node) -> Callable[[torch.Tensor], hal.Tensor]:
-        device, is_weight = self._device, node in self._weights
+        device = self._device
         if example(node).device != self._cut.place:
             return memory.number_on(device)
         if self._is_native:
-            most = _ADDRESSES_OF_A_WEIGHT if is_weight else _ADDRESSES_OF_A_VALUE
-            return memory.Wrapper(device, most)
-        if is_weight:
+            is_written = any(private.writes(user.target) for user in node.users)
+            return memory.lender(device, is_written)
+        if node in self._weights:
             return functools.partial(weights.uploaded_weight, device)
         if self._role.is_backward:
             return functools.partial(weights.uploaded_saved, device)
@@ -216,14 +208,8 @@ class CompiledGraph:
         imports = [
             (self._number[x], self._importer(x)) for x in part.inputs if x not in self._in_hal
         ]
-        targets = [
-            (
-                self._number[x],
-                self._allocator(x),
-                memory.Wrapper(self._device, _ADDRESSES_OF_A_VALUE),
-            )
-            for x in part.written
-        ]
+        targets = [(self._number[node], self._allocator(node)) for node in part.written]
+        lend = memory.lender(self._device, is_written=True)
         tensors = [self._number[node] for node in (*part.inputs, *part.written)]
         returned = [self._number[node] for node in part.returned]
         numbers = sizes.evaluator(part.numbers)
@@ -232,9 +218,9 @@ class CompiledGraph:
             theirs, ours, function = call.theirs, call.ours, call.functions[place]
             for number, imported in imports:
                 ours[number] = imported(theirs[number])
-            for number, allocate, wrapped in targets:
+            for number, allocate in targets:
                 theirs[number] = allocate(call)
-                ours[number] = wrapped(theirs[number])
+                ours[number] = lend(theirs[number])
             arguments = *[ours[number] for number in tensors], *numbers(call.symbols)
             for number, result in zip(returned, function(*arguments), strict=True):
                 ours[number] = result

@@ -127,7 +127,7 @@ class Freezer(Generic[_Made]):
 @functools.cache
 def _watch_optimizers() -> None:
     """Fused optimizers do not count their writes."""
-    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
+    register_optimizer_step_post_hook(private.disable(_after_step))
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *unused: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
+import numpy as np
 
 import hal_core as hal
 from hal_core import Tensor
@@ -150,7 +150,7 @@ def _group_norm(
 
 @row("_fused_rms_norm")
 def _rms_norm(x: Tensor, shape: Sizes, gain: Tensor | None, eps: float | None) -> Any:
-    small = float(ml_dtypes.finfo(widened(x).dtype).eps) if eps is None else eps
+    small = float(np.finfo(widened(x).dtype).eps) if eps is None else eps
     axes = tuple(range(-len(shape), 0))
     return (
         hal.rms_norm(x, gain, axis=axes[0], eps=small),

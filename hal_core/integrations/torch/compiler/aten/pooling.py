@@ -184,14 +184,15 @@ def _max_pool_gradient(rank: int) -> Any:
     )
 
 
+_BY_RANK: dict[str, Any] = {
+    "max_pool{}d_with_indices": _max_pool,
+    "adaptive_max_pool{}d_backward": _max_pool_backward,
+    "avg_pool{}d": _avg_pool,
+    "avg_pool{}d_backward": _avg_pool_backward,
+    "_adaptive_avg_pool{}d": _adaptive_avg_pool,
+    "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
+}
 for _rank in (2, 3):
-    for _name, _function in {
-        "max_pool{}d_with_indices": _max_pool,
-        "adaptive_max_pool{}d_backward": _max_pool_backward,
-        "avg_pool{}d": _avg_pool,
-        "avg_pool{}d_backward": _avg_pool_backward,
-        "_adaptive_avg_pool{}d": _adaptive_avg_pool,
-        "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
-    }.items():
+    for _name, _function in _BY_RANK.items():
         row(_name.format(_rank), when=is_floating)(functools.partial(_function, _rank))
     row(f"max_pool{_rank}d_with_indices_backward")(_max_pool_gradient(_rank))
