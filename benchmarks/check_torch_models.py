@@ -71,9 +71,9 @@ def _convolutional(name: str, small_form: Callable[[], nn.Module], small: bool) 
         import torchvision
 
         model, inputs = torchvision.models.get_model(name), {"x": torch.randn(2, 3, 224, 224)}
-    # Fresh statistics and gains would hide most of the network from the result.
+    # Fresh statistics and gains would hide most of the network, or amplify all rounding.
     for weight_name, weight in model.named_parameters():
-        if "layer_scale" in weight_name or (small and weight.ndim == 1):
+        if "layer_scale" in weight_name or weight.ndim == 1:
             nn.init.uniform_(weight, 0.2, 0.6)
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):

@@ -1,7 +1,7 @@
 """Run PyTorch's own OpInfo samples through the table of ATen operators, and count them.
 
-A sample counts for each operator of the table in its forward and backward graphs. A function is
-left out if it draws random numbers, or needs an operator that is not in the table.
+A sample counts for each operator of the table in its forward and backward graphs. It is left out
+if it draws random numbers, or if its function needs an operator that is not in the table.
 """
 
 from __future__ import annotations
@@ -78,9 +78,9 @@ def _check(info: Any, sample: Any, place: torch.device, device: hal.Device) -> s
 
     def compiler(module: torch.fx.GraphModule, inputs: Any) -> Any:
         cut = cutting.cut(module.graph, place)
-        if cut.lacking - NAMES or any(is_random(node.target) for node in module.graph.nodes):
+        if cut.lacking - NAMES:
             raise NotInTableError
-        if cut.lacking:
+        if cut.lacking or any(is_random(node.target) for node in module.graph.nodes):
             raise LeftOutError
         graphs.append(module)
         # Torch takes the views that are outputs, so copy those, to have hal take them.

@@ -1,5 +1,6 @@
 """What `torch.compile(backend="hal")` promises, on small functions."""
 
+import contextlib
 import copy
 import gc
 import weakref
@@ -7,8 +8,10 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import hal_core as hal
 from hal_core.integrations.torch import explain, refresh
@@ -275,6 +278,25 @@ def test_dropout_draws_what_eager_does_and_cuts_no_part(target):
     assert is_torchs == sorted(is_torchs, reverse=True)
 
 
+def test_checkpointing_draws_the_same_numbers_again(target):
+    def function(x):
+        return checkpoint(lambda x: functional.dropout(x.sin(), 0.5).cos(), x, use_reentrant=False)
+
+    x = target.randn(8, 16, requires_grad=True)
+    y, (gradient,) = gradients(target.compile(function), x)
+    kept = 2 * x.sin() * (y != 1)
+    assert_close((y, gradient), (kept.cos(), -4 * y * kept.sin() * x.cos()))
+
+
+def test_numbers_and_scalars_promote_as_in_torch(cpu):
+    def function(x, scalar):
+        classes = functional.one_hot(x.long(), 4)
+        return x * scalar, x > scalar, x.long() * scalar, x.byte() + -3, x.byte() & -2, classes
+
+    inputs = torch.tensor([0.5, 3.0]).half(), torch.tensor(1.5).double()
+    assert_close(cpu.compile(function)(*inputs), function(*inputs))
+
+
 def test_attentions_dropout_is_the_same_in_both_passes(target):
     def function(q, v):
         return functional.scaled_dot_product_attention(q, q, v, dropout_p=0.5)
@@ -315,8 +337,10 @@ def test_forward_mode_gives_the_derivative_or_an_error(cpu):
     x, compiled = torch.tensor([1.0, 2.0]), cpu.compile(lambda x: x * x)
     inside = cpu.compile(lambda x: torch.func.jvp(lambda x: x * x, (x,), (torch.ones(2),))[1])
     assert inside(x).tolist() == [2, 4]
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(hal.UnsupportedError):
-        compiled(torch.autograd.forward_ad.make_dual(x, torch.ones(2)))
+    # Which of the two depends on whether this version of Dynamo steps aside.
+    with contextlib.suppress(hal.UnsupportedError), forward_ad.dual_level():
+        y = compiled(forward_ad.make_dual(x, torch.ones(2)))
+        assert forward_ad.unpack_dual(y).tangent.tolist() == [2, 4]
 
 
 def test_only_inputs_and_changed_weights_travel(foreign, uploads):

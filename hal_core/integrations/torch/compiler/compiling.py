@@ -120,6 +120,7 @@ class _Compiler:
         return self._compile(module, Role(private.weight_positions(), is_frozen, self._first_saved))
 
     def backward(self, module: GraphModule, inputs: Any) -> Any:
+        private.describe_redrawn(module.graph)
         return self._compile(module, Role(is_backward=True))
 
     def _compile(self, module: GraphModule, role: Role) -> Any:

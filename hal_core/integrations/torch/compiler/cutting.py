@@ -16,6 +16,7 @@ from hal_core.integrations.torch.compiler.aten.table import overloads
 from hal_core.integrations.torch.compiler.decompositions import is_random
 
 _CHECKED_BY_TRACING = frozenset(overloads("_assert_tensor_metadata"))
+_ASSERTIONS = frozenset(overloads("_assert_async _assert_async.msg"))
 _TRANSFERS = frozenset(overloads("_to_copy lift_fresh_copy copy copy_ prims:device_put"))
 
 
@@ -133,10 +134,10 @@ def _is_ours(node: Node, place: torch.device) -> bool:
 
 
 def _belongs_in_torch(node: Node, place: torch.device) -> bool:
-    """Say whether it draws random numbers, moves data, or works only on the host's numbers."""
+    """Say whether it draws random numbers, asserts, moves data, or works on the host's numbers."""
     tensors = _tensors([example(x) for x in (node, *node.all_input_nodes)])
-    if is_random(node.target) or not tensors:
-        return not isinstance(node.target, private.HigherOrderOperator)
+    if is_random(node.target) or node.target in _ASSERTIONS or not tensors:
+        return True
     if node.target is torch.ops.aten._local_scalar_dense.default:
         return node.all_input_nodes[0].op == "placeholder"  # How Dynamo passes a float.
     elsewhere = [x for x in tensors if x.device != place]

@@ -52,6 +52,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 def is_random(operator: Any) -> bool:
     """Say whether an operator's work is to draw from torch's generator."""
+    if isinstance(operator, private.HigherOrderOperator):
+        return "rng_state" in str(operator)  # How checkpointing draws the same numbers twice.
     is_seeded = torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
     return is_seeded and not any(word in str(operator) for word in ("attention", "rnn", "lstm"))
 
@@ -60,7 +62,12 @@ def is_random(operator: Any) -> bool:
     "hal_compiler::dropout_mask", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
 )
 def _dropout_mask(
-    shape: Sequence[int], strides: Sequence[int], p: float, dtype: torch.dtype, device: torch.device
+    shape: Sequence[int],
+    strides: Sequence[int],
+    p: float,
+    dtype: torch.dtype,
+    *,
+    device: torch.device,
 ) -> Tensor:
     """What eager dropout would keep. It takes no tensor, so it can run before the part."""
     ones = torch.empty_strided(shape, strides, dtype=dtype, device=device).fill_(1)
@@ -68,14 +75,14 @@ def _dropout_mask(
 
 
 @_dropout_mask.register_fake
-def _(shape: Any, strides: Any, p: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _(shape: Any, strides: Any, p: float, dtype: torch.dtype, *, device: torch.device) -> Tensor:
     return torch.empty_strided(shape, strides, dtype=torch.bool, device=device)
 
 
 def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    mask = _dropout_mask(x.shape, torch.empty_like(x).stride(), p, x.dtype, x.device)
+    mask = _dropout_mask(x.shape, torch.empty_like(x).stride(), p, x.dtype, device=x.device)
     return x * mask * (0 if p == 1 else 1 / (1 - p)), mask
 
 

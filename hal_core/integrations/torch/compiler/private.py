@@ -9,7 +9,7 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo.backends.common import aot_autograd as aot_autograd
 from torch._functorch.partitioners import default_partition as default_partition
-from torch._guards import TracingContext
+from torch._guards import TracingContext, detect_fake_mode
 from torch._ops import HigherOrderOperator as HigherOrderOperator, OpOverload as OpOverload
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -31,6 +31,17 @@ def weight_positions() -> set[int]:
         return set()
     written = {n for n, info in enumerate(metadata.input_info) if info.mutates_data}
     return set(metadata.static_input_indices) - written
+
+
+def describe_redrawn(graph: torch.fx.Graph) -> None:
+    """Give examples to the random operators that checkpointing repeats, which torch leaves out."""
+    for node in graph.nodes:
+        if str(node.target) == "run_with_rng_state" and "val" not in node.meta:
+            call: Any = torch.fx.map_arg((node.args[1:], node.kwargs), lambda x: x.meta["val"])
+            (operator, *args), kwargs = call
+            mode: Any = detect_fake_mode()
+            with mode:
+                node.meta["val"] = operator(*args, **kwargs)
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:

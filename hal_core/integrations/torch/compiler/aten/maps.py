@@ -19,16 +19,12 @@ _SAME_NAME = (
 _FUNCTIONS = {
     **{name: getattr(hal, name) for name in _SAME_NAME.split()},
     "neg": hal.negative,
-    "mul.Tensor mul.Scalar": hal.multiply,
     "div.Tensor div.Scalar true_divide.Tensor": hal.divide,
     "floor_divide floor_divide.Scalar": hal.floor_divide,
     "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": hal.remainder,
     "pow.Tensor_Tensor pow.Scalar": hal.pow,
     "copysign.Tensor copysign.Scalar": hal.copysign,
     "bitwise_not": hal.bitwise_invert,
-    "bitwise_and.Tensor bitwise_and.Scalar": hal.bitwise_and,
-    "bitwise_or.Tensor bitwise_or.Scalar": hal.bitwise_or,
-    "bitwise_xor.Tensor bitwise_xor.Scalar": hal.bitwise_xor,
     "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": hal.bitwise_left_shift,
     "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": hal.bitwise_right_shift,
     "__lshift__.Tensor __lshift__.Scalar": hal.bitwise_left_shift,
@@ -70,14 +66,28 @@ for _name in ("sigmoid", "silu", "hardswish"):
     row(_name, operands="result")(_activation(_name))
 
 
+def _wrapping(function: Any, a: Tensor, b: Any) -> Any:
+    """Torch wraps a number that an integer type cannot hold."""
+    if isinstance(b, int) and isinstance(a, Tensor) and a.dtype.kind in "iu":
+        b = int(np.array(b).astype(a.dtype))
+    return function(a, b)
+
+
 def _combined(function: Any, a: Tensor, b: Any, alpha: Any) -> Any:
-    if alpha == 1:
-        return function(a, b)
-    return function(a, (widened(b) if isinstance(b, Tensor) else b) * alpha)
+    if alpha != 1:
+        b = _wrapping(hal.multiply, widened(b), alpha) if isinstance(b, Tensor) else b * alpha
+    return _wrapping(function, a, b)
 
 
-row("add.Tensor add.Scalar", operands="result")(functools.partial(_combined, hal.add))
-row("sub.Tensor sub.Scalar", operands="result")(functools.partial(_combined, hal.subtract))
+for _name, _function in {
+    "add": functools.partial(_combined, hal.add),
+    "sub": functools.partial(_combined, hal.subtract),
+    "mul": functools.partial(_wrapping, hal.multiply),
+    "bitwise_and": functools.partial(_wrapping, hal.bitwise_and),
+    "bitwise_or": functools.partial(_wrapping, hal.bitwise_or),
+    "bitwise_xor": functools.partial(_wrapping, hal.bitwise_xor),
+}.items():
+    row(f"{_name}.Tensor {_name}.Scalar", operands="result")(_function)
 
 
 @row("abs")
