@@ -6,11 +6,11 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from hal_core.contract import MAX_ALIGNMENT, dense_strides
+from hal_core.contract import MAX_ALIGNMENT
 from hal_core.contract.specs import channels_last_order, memory_order
 from hal_core.graph.graph import Graph
 from hal_core.graph.nodes import Node, Use
-from hal_core.graph.strides import Sizes, Window, dense_size, plain, restrided
+from hal_core.graph.strides import Sizes, Window, dense_size, laid_out, restrided
 from hal_core.graph.tracing import IMAGES
 
 _UPDATES = ("join", "scatter")
@@ -64,11 +64,6 @@ def image_order(node: Node) -> Sizes:
     ndim = len(node.whole.shape)
     is_last = node.parameters["layout"] == "channels_last"
     return tuple(range(ndim)) if is_last else channels_last_order(ndim)
-
-
-def laid_out(shape: Sizes, order: Sizes | None) -> Sizes:
-    """Return dense strides, as a Use has them."""
-    return plain(shape, dense_strides(shape, order))
 
 
 def place(graph: Graph, externals: list[Spot]) -> dict[Node, Spot]:

@@ -13,10 +13,10 @@ from hal_core.contract._tables import inert
 from hal_core.contract.specs import alignment_of, memory_order
 from hal_core.graph import calls
 from hal_core.graph.graph import Graph, layout_for, new_map
-from hal_core.graph.layout import Region, Spot, image_order, laid_out, place
+from hal_core.graph.layout import Region, Spot, image_order, place
 from hal_core.graph.memory import assign_offsets
 from hal_core.graph.nodes import INDEXING, Node, Number, Origin, Use
-from hal_core.graph.strides import Sizes, Window, plain
+from hal_core.graph.strides import Sizes, Window, laid_out, plain
 from hal_core.graph.tracing import IMAGES
 from hal_core.runtime.engine.device_state import DeviceState
 from hal_core.runtime.engine.queue import Step

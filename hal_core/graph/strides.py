@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from typing import TypeAlias
 
+from hal_core.contract import dense_strides
+
 Sizes: TypeAlias = tuple[int, ...]
 Window: TypeAlias = tuple[Sizes, Sizes, int]
 """A view's shape, strides and offset, in elements."""
@@ -14,6 +16,12 @@ Window: TypeAlias = tuple[Sizes, Sizes, int]
 def plain(shape: Sizes, strides: Sizes) -> Sizes:
     """Return strides with 0 on the axes of size 1, so that equal views are equal."""
     return tuple(stride if size != 1 else 0 for size, stride in zip(shape, strides, strict=True))
+
+
+@functools.lru_cache(maxsize=4096)
+def laid_out(shape: Sizes, order: Sizes | None) -> Sizes:
+    """Return the plain strides of axes that lie without gaps in this order."""
+    return plain(shape, dense_strides(shape, order))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -120,7 +120,9 @@ class Search:
             with _excluding(candidate, "building"), self.device.active():
                 entry = candidate.entry = (candidate.recompose or (lambda: candidate.entry))()
                 candidate.excluded = self._exclusion(entry)
-                candidate.pack = entry.packing.build() if entry.packing else None
+                if entry.packing:
+                    build = entry.packing.build
+                    candidate.pack = build() if self.forecasts else _built_at_need(build)
                 candidate.run = entry.build()
         return candidate.excluded is None
 
@@ -261,6 +263,12 @@ def _listing(group: list[EntryCandidate]) -> Iterator[EntryCandidate]:
         else:
             yield group[place]
             place += 1
+
+
+def _built_at_need(build: Callable[[], Run]) -> Run:
+    """A new shape's weights have mostly been packed for an earlier one."""
+    built = functools.cache(build)
+    return lambda stream, buffers, workspace: built()(stream, buffers, workspace)
 
 
 def _cost(chain: Chain) -> float:

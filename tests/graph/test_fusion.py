@@ -132,6 +132,17 @@ def test_a_dense_block_writes_into_one_concatenation(draw):
     assert steps(function, draw(2, 4, 5, 5), tolerance=1e-4) == expected
 
 
+@pytest.mark.parametrize(("stride", "entry"), [(8, "linear"), (7, "conv")])
+def test_windows_that_tile_an_image_are_rows_of_a_product(draw, stride, entry):
+    w, bias, x = draw(5, 3, 8, 8), draw(5), draw(2, 3, 17, 24)
+
+    def function(x):
+        return hal.conv(x, w, bias, stride=stride).reshape(2, 5, -1).mT + 1
+
+    steps(function, x)
+    assert hal.jit(function)._find((x,), {})[0].program.lowered.steps[1].step.name == entry
+
+
 def test_a_shift_that_cancels_is_not_folded_into_half_precision_weights(sim):
     w = sim.tensor([[[1]]], "float16")
 

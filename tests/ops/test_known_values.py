@@ -227,3 +227,9 @@ def test_joining_and_stretching_are_numpys(dev):
 def test_a_bad_argument_is_named(sim, call, message):
     with pytest.raises(hal.ArgumentError, match=message):
         call(sim.zeros((2, 3)))
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_a_few_channels_are_interleaved(channels):
+    image = np.arange(2 * channels * 13, dtype="float32").reshape(2, channels, 13)
+    assert np.array_equal(hal.copy(image.mT, order="C").numpy(), image.mT)

@@ -17,6 +17,7 @@ from hal_core.graph.passes.integers import find_integer_work
 from hal_core.graph.passes.maps import fuse_maps
 from hal_core.graph.passes.neighbours import merge_neighbours
 from hal_core.graph.passes.norms import find_norms
+from hal_core.graph.passes.patches import cut_patches
 from hal_core.graph.passes.rotations import read_halves_together
 from hal_core.graph.passes.scales import fold_scales
 from hal_core.graph.passes.siblings import merge_siblings
@@ -29,6 +30,7 @@ _WITHOUT_MAPS: Sequence[Pass] = (
     skip_copies,
     respell,
     find_integer_work,
+    cut_patches,
     find_norms,
     find_attention,
     find_activations,

@@ -32,6 +32,7 @@ WORKSPACE = Place(1)
 BUFFERS = tuple(Place(2 + index) for index in range(5))
 """The buffers of a run, in the order of the problem's operands."""
 
+_HEAD = 5  # The words of a step that come before its operands.
 _NO_ADDRESSES = bytes(8)
 _PACKERS = [struct.Struct(f"{2 + count}Q").pack for count in range(len(BUFFERS) + 1)]
 
@@ -90,12 +91,20 @@ class Program(NativeGraph):
         if self.steps:
             stream.submit(self, _NO_ADDRESSES)
 
-    def bound_steps(self, addresses: bytes) -> list[Step]:
-        """Return the steps of one run, with absolute operands."""
-        bases = array("q", addresses)
-        return [
-            step._replace(
-                operands=tuple(NOWHERE.at(bases[source] + gap) for source, gap in step.operands)
-            )
-            for step in self.steps
-        ]
+    @classmethod
+    def joined(cls, runs: Sequence[tuple[Program, bytes]]) -> Program:
+        """Return the program of these runs, each on its addresses, with absolute operands."""
+        whole = cls((), cooperative=any(program.cooperative for program, _ in runs))
+        whole.steps = [step for program, _ in runs for step in program.steps]
+        whole.alone = all(program.alone for program, _ in runs)
+        words = array("q", [len(whole.steps)])
+        for program, addresses in runs:
+            bases, own = array("q", addresses), array("q", program.words[8:])
+            for number, step in enumerate(program.steps):
+                first = number * (_HEAD + 2 * OPERANDS) + _HEAD
+                for place, (source, _) in enumerate(step.operands, first):
+                    own[place] += bases[source]
+                    own[place + OPERANDS] = NOWHERE.source
+            words += own
+        whole.words = words.tobytes()
+        return whole

@@ -198,8 +198,7 @@ class QueueStream(CpuStream):
             submit()
         finally:
             self._recording = None
-        steps = [step for program, addresses in recorded for step in program.bound_steps(addresses)]
-        return Program(steps, cooperative=any(program.cooperative for program, _ in recorded))
+        return Program.joined(recorded)
 
     def close(self) -> None:
         queue, self._queue = self._queue, None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo.backends.common import aot_autograd as aot_autograd
-from torch._functorch.partitioners import default_partition as default_partition
+from torch._functorch import config, partitioners
 from torch._guards import TracingContext, detect_fake_mode
 from torch._ops import HigherOrderOperator as HigherOrderOperator, OpOverload as OpOverload
 from torch.utils._sympy.printers import PythonPrinter
@@ -22,6 +22,12 @@ disable: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.dis
 def torch_decompositions(others: Iterable[Any]) -> dict[Any, Callable[..., Any]]:
     """Return torch's decompositions into core ATen, and those of some other operators."""
     return {**core_aten_decompositions(), **get_decompositions(list(others))}
+
+
+def default_partition(joint: torch.fx.GraphModule, inputs: Any, **settings: Any) -> Any:
+    """Cut a joint graph. Checkpointing then saves a generator's state on every device alike."""
+    with config.patch(graphsafe_rng_functionalization=False):  # type: ignore[attr-defined, unused-ignore]
+        return partitioners.default_partition(joint, inputs, **settings)
 
 
 def weight_positions() -> set[int]:

@@ -14,7 +14,7 @@ from hal_cpu import tuning
 from hal_cpu.entries.machine import Machine, Strided
 from hal_cpu.jit.builder import float_word
 from hal_cpu.jit.cache import kernel
-from hal_cpu.kernels.elementwise import Access, Axis, Walk, mapping, transposition
+from hal_cpu.kernels.elementwise import Access, Axis, Walk, interleaving, mapping, transposition
 from hal_cpu.kernels.numbers import SQUARE
 from hal_cpu.programs import BUFFERS, NOWHERE, Place, Program, Step, kernel_step
 
@@ -80,6 +80,8 @@ def map_step(
     cycles = max(a.itemsize, y.itemsize) * (0.1 if operation in _CHEAP else 0.4)
     if transposes and strided and min(rows.size, columns.size) >= SQUARE:
         code = kernel(machine.form, transposition, source, target)
+    elif operation == "copy" and _interleaves(rows, columns):
+        code = kernel(machine.form, interleaving, source, target, rows.size)
     else:
         accesses = (Access.STRIDED,) * 3 if strided else accesses
         cycles *= 4 if strided else 1
@@ -102,6 +104,11 @@ def map_step(
     bits = float_word(0.0 if scalar is None else scalar)
     walk = Walk(rows, columns, block_rows, block_columns, blocks, blocks_per_tile, bits, len(outer))
     return kernel_step(code, (walk, *outer), ceil_div(blocks, blocks_per_tile), places)
+
+
+def _interleaves(rows: Axis, columns: Axis) -> bool:
+    is_dense = (columns.strides[0], rows.strides[2], columns.strides[2]) == (1, 1, rows.size)
+    return is_dense and 1 < rows.size <= 4 and columns.size >= SQUARE
 
 
 def _access(stride: int) -> Access:

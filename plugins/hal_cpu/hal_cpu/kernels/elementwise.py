@@ -136,3 +136,20 @@ def transposition(module: Module, source: str, target: str) -> None:
             left = column.at_most(walk.columns.size - SQUARE)
             for down, line in enumerate(transpose_square(a + left * a_step + top, a_step)):
                 (y + (top + down) * y_step + left).store(convert(code, line, reads, writes))
+
+
+def interleaving(module: Module, source: str, target: str, rows: int) -> None:
+    """Emit a copy of up to four dense rows of SQUARE or more into one, as of an image's colours."""
+    reads, writes = element(source), element(target)
+    with module.function("main", 4) as code, _each_block(code, (reads, reads, writes)) as block:
+        (a, _, y), walk = block.places, block.walk
+        with code.loop(block.end_column, start=block.first_column, step=SQUARE) as column:
+            left = column.at_most(walk.columns.size - SQUARE)
+            lines = [(a + walk.rows.strides[0] * row + left).load(SQUARE) for row in range(rows)]
+            pairs = [
+                lines[n].shuffle(lines[n + 1 - rows], range(2 * SQUARE)) for n in (0, 2 % rows)
+            ]
+            order = [row * SQUARE + lane for lane in range(SQUARE) for row in range(rows)]
+            for part in range(rows):
+                mixed = pairs[0].shuffle(pairs[1], order[part * SQUARE :][:SQUARE])
+                (y + left * rows + part * SQUARE).store(convert(code, mixed, reads, writes))
