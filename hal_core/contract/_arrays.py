@@ -30,7 +30,8 @@ REDUCED_PRECISION_TOLERANCE = 5e-3
 
 def as_dtype(value: Any) -> DType:
     """Return the supported type that `value` names, in the machine's byte order."""
-    found = _look_up(value)
+    found = _known().get(value) if isinstance(value, np.dtype) else None
+    found = _look_up(value) if found is None else found
     if found is None:
         from hal_core.contract._bfloat import bfloat16  # Also teaches NumPy the name.
 

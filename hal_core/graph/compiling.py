@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hal_core.contract import ArgumentError, UnsupportedError
+from hal_core.contract._collector import uncollected
 from hal_core.graph import arguments, passes
 from hal_core.graph.constants import Constants
 from hal_core.graph.graph import Graph
@@ -31,6 +32,7 @@ def _program(graph: Graph, externals: Any, results: Any, written: Any) -> Progra
     return Program(device, lower(graph, device, externals), results, written)
 
 
+@uncollected
 def compile_call(
     function: Callable[..., Any],
     call: Any,

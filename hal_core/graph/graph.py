@@ -34,7 +34,6 @@ class Graph:
             node.operation and node.operation.describe,
             node.formula,
             node.layout.signature,
-            node.options,
             *node.inputs,
             *node.parameters.items(),
             *[other.layout.signature for other in node.others],
@@ -43,8 +42,8 @@ class Graph:
             if node.others or (type(operand) is Use and not operand.node.is_constant):
                 break
         else:
-            return self.keep(self.constants.shared(key, node))
-        known = self._known.setdefault(key, node)
+            return self.keep(self.constants.shared((key, node.options), node))
+        known = self._known.setdefault((key, id(node.options)), node)
         if known is not node and (before is None or known.index < before.index):
             return known
         node.index = len(self.nodes) if before is None else before.index - 1e-3

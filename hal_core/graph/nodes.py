@@ -116,7 +116,7 @@ class Node:
     __slots__ = (
         *("__weakref__", "dtype", "facts", "formula", "function", "in_place", "index", "inputs"),
         *("is_constant", "kind", "layout", "number", "operation", "options", "origins", "others"),
-        *("parameters", "size", "source", "users", "whole"),
+        *("parameters", "size", "source", "users", "_window"),
     )
 
     def __init__(
@@ -157,7 +157,12 @@ class Node:
     def lay_out(self, layout: Layout) -> None:
         """See the same memory in another shape."""
         self.layout, spec = layout, layout.spec
-        self.whole = Use(self, spec.shape, plain(spec.shape, spec.strides))
+        self._window = spec.shape, plain(spec.shape, spec.strides), 0
+
+    @property
+    def whole(self) -> Use:
+        """Itself as an operand. Kept, it would be a cycle, and hold memory until a collection."""
+        return tuple.__new__(Use, (self, *self._window))
 
     @property
     def uses(self) -> list[Use]:

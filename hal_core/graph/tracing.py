@@ -25,7 +25,7 @@ from hal_core.planning.options import SETTING
 from hal_core.runtime.engine.device_state import DeviceState
 from hal_core.runtime.engine.ordering import AccessRecord
 from hal_core.runtime.interop.importing import as_array
-from hal_core.runtime.tensors.layout import Layout, dense_like, layout_of
+from hal_core.runtime.tensors.layout import Layout, dense_layout, dense_like, layout_of
 from hal_core.runtime.tensors.tensor import Tensor, view_of
 from hal_core.runtime.tensors.view import View
 
@@ -90,6 +90,7 @@ class _Stated(NamedTuple):
 
 
 _stated: BoundedCache[tuple[Any, ...], _Stated] = BoundedCache(4096)
+_maps: BoundedCache[tuple[Any, ...], _Stated] = BoundedCache(1024)
 
 
 class Tracer:
@@ -126,6 +127,7 @@ class Tracer:
                 node.kind, node.source, node.index = "exit", number, len(self.graph.nodes)
                 node.options = SETTING.get().options
                 self.graph.nodes.append(node)
+        self._arguments = []  # Their storages lead back here.
         return layouts, [node.source for node, _ in written]
 
     def blank(self, layout: Layout, zeroed: bool) -> Tensor:
@@ -156,7 +158,7 @@ class Tracer:
         except TypeError:
             _state(operator, layouts, parameters)  # Its own complaint is likely to be the clearer.
             raise ArgumentError(f"{name}: under hal.jit, {parameters} must be hashable.") from None
-        stated = stated or _stated.put(key, _state(operator, layouts, parameters))
+        stated = stated or _stated.put(key, _state_again(operator, layouts, parameters, key[1]))
         if outs:
             operator.check_outs(inputs, outs)
         operands: list[Any] = [None if x is None else self._read(x._view) for x in inputs]
@@ -258,6 +260,28 @@ def _spread(operand: Use | Number, axis: Any, shape: Sizes) -> Use | Number:
     if operand.size > 1:
         strides[axis] = operand.strides[0]
     return Use(operand.node, shape, tuple(strides), operand.offset)
+
+
+def _state_again(operator: Operator, layouts: list[Any], values: Any, text: str) -> _Stated:
+    """A map that has been checked for these types needs only its new shape worked out."""
+    key = operator, text, values, *[x and (x.device, x.spec.dtype) for x in layouts]
+    known, tensors = _maps.get(key), [x for x in layouts if x and x.device]
+    shapes = {x.spec.shape for x in tensors}
+    widest = known and max(tensors, key=lambda x: (x.spec.size, x.spec.ndim))
+    if known and widest and widest.nbytes and all(_fits(s, widest.spec.shape) for s in shapes):
+        dtype = known.outputs[0].spec.dtype
+        layout = dense_layout(widest.device, widest.spec.shape, dtype, widest.order)
+        return known._replace(outputs=[layout])
+    stated = _state(operator, layouts, values)
+    has_out = len(layouts) > len(operator.operation.inputs)
+    if stated.formula and not has_out and operator.operation.name in FUNCTIONS:
+        _maps.put(key, stated)
+    return stated
+
+
+def _fits(shape: Sizes, target: Sizes) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
 
 
 def _state(operator: Operator, layouts: list[Any], values: tuple[Any, ...]) -> _Stated:

@@ -87,7 +87,7 @@ def _choose(search: Search) -> tuple[EntryCandidate | None, str]:
         return search.best(), "it needs no entry of its own"
     if options.entry is not None:
         return search.named(options.entry), "it was forced by the entry option"
-    stored = store.winner(search.device, problem)
+    stored = store.winner(search.device, problem) if problem.tunable else None
     chosen = search.named(stored) if stored else None
     if chosen is not None:
         return chosen, "it was the fastest in an earlier tuning, which the store remembers"

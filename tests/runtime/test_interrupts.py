@@ -185,7 +185,7 @@ def sabotage(dev, name, error, other_thread):
     assert call()
     before = settled_use(dev)
     while saboteur.run(call):
-        assert not held_locks(), saboteur.place
+        assert not held_locks() and gc.isenabled(), saboteur.place
         assert dev.current_stream is dev.default_stream, saboteur.place
         assert call() and other_thread(call), saboteur.place
     assert len(saboteur.done) > 100

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from hal_core.contract._arrays import is_float, is_half
+from hal_core.contract._promotion import computed_in
 from hal_core.contract.operations.norm import LAYER_NORM, RMS_NORM
 from hal_core.graph.graph import Graph, layout_as
 from hal_core.graph.nodes import Node, Number, Use
@@ -102,8 +103,8 @@ def _extend(node: Node) -> bool:
         x, gain, shift = norm.inputs
         rank = len(x.shape)
         factor = others and along(others[0], range(int(norm.parameters["axis"]) % rank, rank))
-        allowed = (norm.dtype.name, "float32") if is_half(norm.dtype) else (norm.dtype.name,)
-        is_factor = factor and factor.dtype.name in allowed and node.dtype == norm.dtype
+        allowed = norm.dtype, computed_in(norm.dtype)
+        is_factor = factor and factor.dtype in allowed and node.dtype == norm.dtype
         if node.function == "copy" and is_half(node.dtype) and norm.dtype.name == "float32":
             narrow = operands_of(x, "copy")
             inputs = {0: narrow[0]} if narrow and narrow[0].dtype == node.dtype else {}

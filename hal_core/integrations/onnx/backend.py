@@ -14,6 +14,7 @@ from onnx.backend import base
 
 import hal_core as hal
 from hal_core.contract._arrays import as_dtype
+from hal_core.contract._collector import uncollected
 from hal_core.integrations.onnx import batches
 from hal_core.integrations.onnx.feeds import checked_feeds
 from hal_core.integrations.onnx.files import Model
@@ -33,6 +34,7 @@ class PreparedModel(base.BackendRep):
         outputs: What it returns.
     """
 
+    @uncollected
     def __init__(self, model: Model, device: Any = "auto", *, dtype: Any = None) -> None:
         self._dtype = np.dtype("float32") if dtype is None else as_dtype(dtype)
         if self._dtype not in (*HALVES, np.dtype("float32")):

@@ -15,6 +15,8 @@ from hal_core.integrations.onnx.precision import with_wide_sums
 from hal_core.integrations.onnx.schedule import SMALL, Schedule, as_tuple
 from hal_core.integrations.onnx.support import schedule_for
 
+_MOST_POSITIONS = 8192
+
 
 class _Key:
     """An array that passes between parts by value, so that `hal.jit` traces anew for another."""
@@ -98,7 +100,9 @@ def _trace(
             operator = node.operator
             if not on_host and operator.place is Place.ANYWHERE and not operator.grows:
                 for x in given:
-                    if x is not None and (isinstance(x, tensor) or x.size > SMALL):
+                    if x is not None and (
+                        isinstance(x, tensor) or (x.size > SMALL and _is_data(x))
+                    ):
                         break
                 else:
                     on_host = True
@@ -119,6 +123,11 @@ def _trace(
             else:
                 values[node.outputs[0]] = results
     return [_result(get(value), value in final) for value in outputs]
+
+
+def _is_data(array: Array) -> bool:
+    """A table of positions is best cut on the host, since a gather by a run of them is a view."""
+    return array.dtype != np.int64 or array.size > _MOST_POSITIONS
 
 
 def _result(x: Any, is_final: bool) -> Any:

@@ -17,8 +17,14 @@ _COMBINE = {"add": np.add, "max": np.maximum, "min": np.minimum, "mul": np.multi
 def _gather(xp: Any, node: Node, x: Any, indices: Any) -> Any:
     if xp is HOST:
         return x.take(indices, node["axis"])
-    if not isinstance(indices, hal.Tensor) and not indices.ndim:
-        return along(x, node["axis"], int(indices))
+    if not isinstance(indices, hal.Tensor) and indices.size:
+        axis, first = axis_of(node["axis"], x.ndim), int(indices.flat[0])
+        if not indices.ndim:
+            return along(x, axis, first)
+        run = range(first, first + indices.size)  # Such as positions, for which a view will do.
+        if 0 <= first < run.stop <= x.shape[axis] and indices.ravel().tolist() == [*run]:
+            rows = along(x, axis, slice(first, run.stop))
+            return rows.reshape(*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     return xp.take(x, xp.asarray(indices), node["axis"])
 
 
