@@ -11,6 +11,9 @@ SOURCES := hal_core $(patsubst %/plugin.py,%,$(wildcard plugins/*/hal_*/plugin.p
 ASK_CUDA := cuda=$$($(BIN)/python -m hal_cuda.packages)
 INSTALL_CUDA := $(ASK_CUDA) && { [ -z "$$cuda" ] || $(INSTALL) $$cuda; }
 
+# The tests start hundreds of processes, and each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint mlu-standin venv
 
 demo: $(VENV)/.demo

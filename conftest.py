@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -49,3 +50,31 @@ def needs_opencl():
         last_line = asked.stderr.strip().rpartition("\n")[2]
         give_up = pytest.fail if os.environ.get("HAL_REQUIRE_EXTRAS") == "1" else pytest.skip
         give_up(f"there is no OpenCL platform with a device; try pocl-opencl-icd ({last_line})")
+
+
+@pytest.fixture(scope="session")
+def mlu_settings(tmp_path_factory):
+    """The variables under which a new process finds the stand-in for an MLU."""
+    prefix = tmp_path_factory.mktemp("neuware")
+    folder = Path(__file__).parent / "plugins/hal_mlu/tests/standin"
+    command = ["make", "-C", folder, f"PREFIX={prefix}", "CFLAGS=-O1"]
+    subprocess.run(command, check=True, capture_output=True)
+    return {"NEUWARE_HOME": str(prefix)}
+
+
+@pytest.fixture(scope="session")
+def acme_settings(tmp_path_factory):
+    """The same for the backend that `hal new-plugin acme --kernels c` writes."""
+    folder = tmp_path_factory.mktemp("acme")
+    command = [sys.executable, "-m", "hal_core", "new-plugin", "acme", "--kernels", "c"]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    metadata = folder / "hal_acme" / "hal_acme-0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: hal-acme\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text("[hal_core]\nacme = hal_acme.plugin\n")
+    return {"PYTHONPATH": os.pathsep.join([str(metadata.parent), *sys.path])}
+
+
+@pytest.fixture(scope="session")
+def opencl_settings(needs_opencl):
+    return {}

@@ -225,24 +225,28 @@ def check_training(name: str, setting: Setting) -> str:
     model, x = (part.to(setting.place) for part in TRAINED[name]())
     labels, twin = torch.randint(10, (len(x),)).to(setting.place), copy.deepcopy(model)
 
-    def losses(trained: Any, wrap: Callable[[Any], Any]) -> torch.Tensor:
+    def losses(trained: Any, wrap: Callable[[Any], Any]) -> tuple[torch.Tensor, Any]:
         torch.manual_seed(1)
         loss_of = wrap(lambda x, labels: nn.functional.cross_entropy(trained(x), labels))
         optimizer, found = torch.optim.SGD(trained.parameters(), 0.03, momentum=0.9), []
-        for _ in range(STEPS):
+        for step in range(STEPS):
             optimizer.zero_grad()
             with _autocast(setting):
                 found.append(loss_of(x, labels))
             found[-1].backward()
             optimizer.step()
-        return torch.stack(found).detach()
+            # Early, since once rounding has tipped one ReLU or maximum the weights drift apart.
+            if step == 1:
+                state = copy.deepcopy(trained.state_dict())
+        return torch.stack(found).detach(), state
 
-    expected, ours = losses(model, lambda function: function), losses(twin, setting.compiled)
+    expected, their_state = losses(model, lambda function: function)
+    ours, our_state = losses(twin, setting.compiled)
     error, allowed = (ours - expected).abs().max().item(), max(1e-3, TOLERANCES[setting.dtype])
     assert expected[-1] < 0.95 * expected[0], "nothing was learnt"
     assert error <= allowed, f"the losses differ by {error:.1e}"
-    for theirs, own in zip(model.buffers(), twin.buffers(), strict=True):
-        torch.testing.assert_close(own, theirs, rtol=allowed, atol=allowed)
+    limit = TOLERANCES[setting.dtype]
+    torch.testing.assert_close(our_state, their_state, rtol=limit, atol=limit)
     return f"losses within {error:.1e}"
 
 

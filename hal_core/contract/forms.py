@@ -100,7 +100,8 @@ class Rewrite(NamedTuple):
     """One way to make a problem easier."""
 
     cost: float
-    """About the passes over memory that it adds. It orders the search."""
+    """About the passes over memory that it adds. It orders the search. If it is infinite, the form
+    is tried only where nothing else is on offer."""
     apply: Callable[[Any], Form | None]
     """Returns the easier form of a problem, or None if it would change nothing."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields, replace
@@ -175,6 +176,8 @@ class Search:
         return any(candidate.excluded is None or candidate.failed for candidate in self.seen)
 
     def _candidates(self, chain: Chain) -> list[EntryCandidate]:
+        if _cost(chain) == math.inf and self._has_candidate():
+            return []
         forms, inner = [self.form], self.problem
         for rewrite in chain:
             form = rewrite.apply(inner)

@@ -89,23 +89,9 @@ def test_the_vectors_are_pytorchs(request, device, model, expected, tmp_path):
     matches(device, model, expected, tmp_path)
 
 
-def test_on_the_mlus_stand_in(model, expected, tmp_path):
-    folder = CHECKOUT / "plugins/hal_mlu/tests/standin"
-    subprocess.run(
-        ["make", "-C", folder, f"PREFIX={tmp_path}", "CFLAGS=-O1"], check=True, capture_output=True
-    )
-    matches("mlu", model, expected, tmp_path, NEUWARE_HOME=str(tmp_path))
-
-
-def test_on_a_generated_backend(model, expected, tmp_path):
-    command = [sys.executable, "-m", "hal_core", "new-plugin", "acme", "--kernels", "c"]
-    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
-    metadata = tmp_path / "hal_acme" / "hal_acme-0.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Name: hal-acme\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text("[hal_core]\nacme = hal_acme.plugin\n")
-    path = os.pathsep.join([str(metadata.parent), *sys.path])
-    matches("acme", model, expected, tmp_path, PYTHONPATH=path)
+@pytest.mark.parametrize("device", ["mlu", "acme"])
+def test_on_the_mlus_stand_in_and_a_generated_backend(request, device, model, expected, tmp_path):
+    matches(device, model, expected, tmp_path, **request.getfixturevalue(f"{device}_settings"))
 
 
 def test_a_folder_without_a_model_gets_one_line(embed, tmp_path, capsys):

@@ -151,35 +151,11 @@ def test_a_transformer_layer_is_at_most_nine_steps(
     assert len(steps) == 1 and steps[0] <= 9, str(explanation)
 
 
-@pytest.fixture
-def opencl(needs_opencl):
-    return {}
-
-
-@pytest.fixture
-def mlu(tmp_path):
-    folder = CHECKOUT / "plugins/hal_mlu/tests/standin"
-    command = ["make", "-C", folder, f"PREFIX={tmp_path}", "CFLAGS=-O1"]
-    subprocess.run(command, check=True, capture_output=True)
-    return {"NEUWARE_HOME": str(tmp_path)}
-
-
-@pytest.fixture
-def acme(tmp_path):
-    command = [sys.executable, "-m", "hal_core", "new-plugin", "acme", "--kernels", "c"]
-    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
-    metadata = tmp_path / "hal_acme" / "hal_acme-0.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Name: hal-acme\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text("[hal_core]\nacme = hal_acme.plugin\n")
-    return {"PYTHONPATH": os.pathsep.join([str(metadata.parent), *sys.path])}
-
-
 @pytest.mark.parametrize("backend", ["opencl", "mlu", "acme"])
 def test_a_cnn_and_a_transformer_run_wholly_on_another_backend(request, exported, backend):
     files = [exported(family, "torchscript")[0] for family in ("residual", "bert")]
     command = [sys.executable, CHECKOUT / "benchmarks/check_models.py", *files, "--device", backend]
-    settings = os.environ | request.getfixturevalue(backend)
+    settings = os.environ | request.getfixturevalue(f"{backend}_settings")
     done = subprocess.run(command, capture_output=True, text=True, env=settings)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "2 of 2 files match" in done.stdout and "on the host" not in done.stdout

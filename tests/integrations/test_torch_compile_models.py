@@ -44,29 +44,13 @@ def test_on_opencl(needs_opencl, models, name):
     models.CHECKS[name](models.Setting("opencl", small=True))
 
 
-def check_in_a_process(device, **settings):
+@pytest.mark.parametrize("device", ["mlu", "acme"])
+def test_on_the_mlus_stand_in_and_a_generated_backend(request, models, device):
+    settings = request.getfixturevalue(f"{device}_settings")
     command = [sys.executable, CHECKOUT / "benchmarks/check_torch_models.py", "resnet50", "vit"]
     command += ["--small", "--jobs", "1", "--device", device]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
     assert done.returncode == 0, done.stdout + done.stderr[-2000:]
-
-
-def test_on_the_mlus_stand_in(models, tmp_path):
-    folder = CHECKOUT / "plugins/hal_mlu/tests/standin"
-    subprocess.run(
-        ["make", "-C", folder, f"PREFIX={tmp_path}", "CFLAGS=-O1"], check=True, capture_output=True
-    )
-    check_in_a_process("mlu", NEUWARE_HOME=str(tmp_path))
-
-
-def test_on_a_generated_backend(models, tmp_path):
-    command = [sys.executable, "-m", "hal_core", "new-plugin", "acme", "--kernels", "c"]
-    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
-    metadata = tmp_path / "hal_acme" / "hal_acme-0.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Name: hal-acme\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text("[hal_core]\nacme = hal_acme.plugin\n")
-    check_in_a_process("acme", PYTHONPATH=os.pathsep.join([str(metadata.parent), *sys.path]))
 
 
 @pytest.mark.parametrize("device", ["cpu", "opencl"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -83,7 +84,7 @@ class ElementwiseProblem(Problem):
     @property
     def easier_forms(self) -> Sequence[Sequence[Rewrite]]:
         if self.kind is not ElementwiseKind.COPY:
-            return WIDEN, [*CONTIGUOUS, Rewrite(4, gelu_tanh_by_sigmoid)]
+            return WIDEN, [*CONTIGUOUS, Rewrite(math.inf, gelu_tanh_by_sigmoid)]
         # Any other would be made of the very copy that is missing.
         return [CONTIGUOUS] if self.a.dtype != self.y.dtype else []
 

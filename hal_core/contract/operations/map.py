@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,7 +45,7 @@ class MapProblem(VariadicProblem):
 
     @property
     def easier_forms(self) -> Sequence[Sequence[Rewrite]]:
-        return WIDEN, [*CONTIGUOUS, Rewrite(4, map_by_elementwise)]
+        return WIDEN, [*CONTIGUOUS, Rewrite(math.inf, map_by_elementwise)]
 
 
 def tensors_of(inputs: Sequence[TensorSpec]) -> list[TensorSpec]:

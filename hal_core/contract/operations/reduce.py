@@ -73,7 +73,7 @@ class ReduceProblem(VariadicProblem):
 
     @property
     def easier_forms(self) -> Sequence[Sequence[Rewrite]]:
-        return WIDEN, [*CONTIGUOUS, Rewrite(4, mean_by_pool)]
+        return WIDEN, [*CONTIGUOUS, Rewrite(math.inf, mean_by_pool)]
 
     @property
     def label(self) -> str:

@@ -165,6 +165,7 @@ def test_a_child_forked_amid_work_computes_with_threads_of_its_own(python):
 def test_ctrl_c_stops_long_work_on_the_default_stream(python):
     program = """
         import signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` ignores it.
         # Ten million calls of the C library's usleep(begin), with `begin` up to a millisecond.
         nap = ctypes.CDLL(None).usleep
         nap.argtypes = [ctypes.c_int64] * 2

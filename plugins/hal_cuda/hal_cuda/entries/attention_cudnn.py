@@ -34,8 +34,7 @@ if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
 
 # Below our own kernel, since cuDNN compiles for each shape.
-_RANK, _RANK_IF_LARGE = 30, 70
-_MANY_PRODUCTS = 3 << 29  # From here its faster kernel is worth the second that planning takes.
+_RANK = 30
 # Only a compiled plan knows its need, so a plan that needs more than this is refused.
 _WORKSPACE_BYTES = 1 << 16
 _OLDEST_VERSION = 91100  # Some releases before it have faults in attention.
@@ -55,9 +54,7 @@ def entries(context: CudaContext, problem: AttentionProblem) -> Iterator[Entry]:
         and all(min(spec.strides) > 0 for spec in problem.operands if spec)
     ):
         build = partial(_build, context, problem)
-        products = problem.q.size * keys
-        rank = _RANK_IF_LARGE if products >= _MANY_PRODUCTS else _RANK
-        yield Entry(name="cudnn", rank=rank, workspace_bytes=_WORKSPACE_BYTES, build=build)
+        yield Entry(name="cudnn", rank=_RANK, workspace_bytes=_WORKSPACE_BYTES, build=build)
 
 
 def _build(context: CudaContext, problem: AttentionProblem) -> Run:
