@@ -152,13 +152,14 @@ class Tracer:
     ) -> Any:
         operation, name = operator.operation, operator.operation.name
         layouts = [None if x is None else x._view.layout for x in (*inputs, *outs)]
-        key = operator, parameters and repr(parameters), parameters, *layouts
+        text = repr(parameters) if parameters else ""  # 2 equals 2.0, but only one is an axis.
+        key = operator, text, parameters, *layouts
         try:
             stated = _stated.get(key)
         except TypeError:
             _state(operator, layouts, parameters)  # Its own complaint is likely to be the clearer.
             raise ArgumentError(f"{name}: under hal.jit, {parameters} must be hashable.") from None
-        stated = stated or _stated.put(key, _state_again(operator, layouts, parameters, key[1]))
+        stated = stated or _stated.put(key, _state_again(operator, layouts, parameters, text))
         if outs:
             operator.check_outs(inputs, outs)
         operands: list[Any] = [None if x is None else self._read(x._view) for x in inputs]
