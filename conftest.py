@@ -1,6 +1,7 @@
 """Settings for every test of the core and the plugins."""
 
 import functools
+import gc
 import os
 import shutil
 import subprocess
@@ -26,6 +27,10 @@ def pytest_configure(config):
         config.add_cleanup(functools.partial(shutil.rmtree, scratch, ignore_errors=True))
         os.environ["HAL_CACHE_DIR"] = os.environ.get("HAL_TEST_CACHE_DIR") or f"{scratch}/cache"
         os.environ["HAL_LOCK_DIR"] = f"{scratch}/locks"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Many tests collect, and would walk all that PyTorch's import has made.
 
 
 @functools.cache

@@ -288,6 +288,14 @@ def test_checkpointing_draws_the_same_numbers_again(target):
     assert_close((y, gradient), (kept.cos(), -4 * y * kept.sin() * x.cos()))
 
 
+def test_whole_numbers_are_spaced_as_in_eager_torch(cpu):
+    def function(x):
+        return x + torch.linspace(4.3, -3, 50, dtype=torch.int64)
+
+    x = torch.zeros(50, dtype=torch.int64)
+    assert torch.equal(cpu.compile(function)(x), function(x))
+
+
 def test_numbers_and_scalars_promote_as_in_torch(cpu):
     def function(x, scalar):
         classes = functional.one_hot(x.long(), 4)

@@ -162,9 +162,21 @@ def settled_use(dev):
     return dev.memory_stats().in_use
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[] if n == "replay" else pytest.mark.long) for n in CALLS]
-)
+# These spend their lines in planning or in the pool, which are the same on every device.
+ONE_DEVICE = {"new_plan": "cpu", "layer": "cpu", "indexing": "sim", "empty_cache": "sim"}
+CASES = [
+    pytest.param(
+        device,
+        name,
+        marks=[pytest.mark.long] * (name != "replay") + [pytest.mark.gpu] * (device == "cuda"),
+    )
+    for name in CALLS
+    for device in ("cpu", "sim", "cuda")
+    if device in (ONE_DEVICE.get(name, device), "cuda")
+]
+
+
+@pytest.mark.parametrize(("dev", "name"), CASES, indirect=["dev"])
 def test_a_call_is_right_after_ctrl_c_on_any_line(dev, name, other_thread):
     sabotage(dev, name, KeyboardInterrupt, other_thread)
 

@@ -43,6 +43,9 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
             op: functools.partial(_attention_backward, op) for op in overloads(_ATTENTION_GRADIENTS)
         },
         **{op: _if_eps_is_negative(theirs[op]) for op in overloads(_NORMS)},
+        **{
+            op: functools.partial(_linspace, f) for op, f in theirs.items() if "linspace" in str(op)
+        },
         aten.native_dropout.default: _dropout,
         aten.split_with_sizes.default: _split,
         aten._native_multi_head_attention.default: _multi_head_attention,
@@ -89,6 +92,15 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
 def _if_eps_is_negative(in_pieces: Callable[..., Any]) -> Callable[..., Any]:
     """Hal's norms refuse that."""
     return lambda *args: in_pieces(*args) if args[-1] < 0 else NotImplemented
+
+
+def _linspace(theirs: Callable[..., Any], start: Any, end: Any, *args: Any, **kwargs: Any) -> Any:
+    """Eager PyTorch steps between whole ends in float64, and its decomposition in float32."""
+    dtype = kwargs.get("dtype")
+    if dtype is None or dtype.is_floating_point or dtype.is_complex:
+        return theirs(start, end, *args, **kwargs)
+    ends = (x.to(dtype).double() if isinstance(x, Tensor) else int(x) for x in (start, end))
+    return theirs(*ends, *args, **kwargs | {"dtype": torch.float64}).to(dtype)
 
 
 def _split(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
