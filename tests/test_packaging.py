@@ -8,6 +8,8 @@ import pytest
 
 SOFTMAX = """
 import hal_core as hal
+
+pytestmark = pytest.mark.long
 dev = hal.device()
 print(dev, hal.softmax(dev.tensor([0.0, 0.0])).numpy().tolist())
 """
@@ -24,7 +26,6 @@ def test_installing_by_path(environment):
     assert softmax_in(environment) == "cpu:0 [0.5, 0.5]"
 
 
-@pytest.mark.long
 def test_installing_by_git_url(environment):
     environment.link("hal-cpu")
     git = ("git", "-C", environment.source, "-c", "user.name=test", "-c", "user.email=test@invalid")
@@ -36,7 +37,6 @@ def test_installing_by_git_url(environment):
     assert softmax_in(environment) == "cpu:0 [0.5, 0.5]"
 
 
-@pytest.mark.long
 def test_wheels_hold_their_data_and_install_one_by_one(environment):
     projects = [environment.source, *sorted(environment.source.glob("plugins/*"))]
     environment.pip("wheel", "--no-deps", "-w", "wheels", *projects)

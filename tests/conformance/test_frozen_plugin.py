@@ -6,9 +6,12 @@ If this fails, mend the contract or the core. Never edit `frozen/`.
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import hal_core as hal
 from hal_core.testing.conformance import Status, run_conformance
+
+pytestmark = pytest.mark.long
 
 FROZEN = Path(__file__).parent / "frozen" / "hal_frozen"
 

@@ -9,6 +9,8 @@ import pytest
 import hal_core as hal
 from hal_core.testing.conformance import Status, run_conformance
 
+pytestmark = pytest.mark.long
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "hal_moments"
 X = np.random.default_rng(0).standard_normal((6, 4, 50)).astype("float32")
 ENTRIES = {"cpu": "moments:rows", "sim": "sim:reference"}

@@ -403,6 +403,8 @@ def test_every_hook_has_a_planted_fault():
 NARROW_OFFSETS = """
 from hal_core.contract import DeviceUsage
 
+pytestmark = pytest.mark.long
+
 @hookimpl
 def hal_device_usage():
     return DeviceUsage(free_memory=16 << 30)

@@ -46,6 +46,7 @@ def device_with(folder, monkeypatch):
     return make
 
 
+@pytest.mark.long
 def test_the_generated_backend_is_short_and_has_every_primitive(folder):
     text = "".join(path.read_text() for path in folder.rglob("*") if path.is_file())
     assert text.count("\n") <= 250

@@ -12,6 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.long
+
 pytest.importorskip("tokenizers")
 
 CHECKOUT = Path(__file__).resolve().parents[2]

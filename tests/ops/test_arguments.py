@@ -162,6 +162,7 @@ CALLS = [
 @seed(3)
 @settings(max_examples=1000, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(st.data())
+@pytest.mark.long
 def test_any_argument_gives_a_result_or_one_of_our_errors(data):
     operation, valid, optional = data.draw(st.sampled_from(CALLS))
     odd = data.draw(

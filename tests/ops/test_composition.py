@@ -46,6 +46,7 @@ def scattered(dev, array, style):
     return dev.tensor(np.asfortranarray(array) if style == "fortran" else array)
 
 
+@pytest.mark.long
 def test_compositions_match_the_reference_in_every_direction(picky, sim):
     names = set()
 

@@ -205,6 +205,7 @@ def sabotage(dev, name, error, other_thread):
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+@pytest.mark.long
 def test_no_lease_outlasts_an_interrupt_on_any_line(hal_sim, error, other_thread):
     def lease():
         with hal.lease(len(hal_sim.devices), backend="sim") as lease:

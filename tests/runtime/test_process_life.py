@@ -3,6 +3,8 @@
 import contextlib
 import threading
 
+import pytest
+
 BACKLOG = """
 import ctypes, os, signal, threading, time
 dev = hal.device({name!r})
@@ -157,6 +159,7 @@ print(hal.add(x, 2, stream=stream).numpy().tolist())
         assert [c.startswith("DeviceLostError") and "'spawn'" in c for c in children] == [True] * 2
 
 
+@pytest.mark.long
 def test_work_that_was_queued_at_a_fork_is_an_error_in_the_child_not_a_hang(python):
     program = """
 queue_backlog(1000)

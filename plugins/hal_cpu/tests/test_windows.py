@@ -77,6 +77,7 @@ def check(data, entry, channels, filters, groups, window, dtypes):
 @seed(1)
 @SETTINGS
 @given(st.data(), st.sampled_from([1, 3, 8, 21]), st.sampled_from([2, 16, 24, 37]), windows(3, [1]))
+@pytest.mark.long
 def test_direct_convolution_is_right_and_stays_inside_its_operands(data, channels, filters, window):
     check(data, "cpu:direct", channels, filters, 1, window, ["float32", "float64"])
 

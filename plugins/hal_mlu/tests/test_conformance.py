@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.long
+
 BENCHDNN = os.environ.get("HAL_TEST_BENCHDNN") or Path(__file__).parents[4] / "shared/data/benchdnn"
 SHAPES = Path(BENCHDNN) / "shapes_basic"
 # CNNL has no float64, and tensors past 2**31 elements are declined.
@@ -53,7 +55,6 @@ def assert_conforms(hal_command, device, only=(), partial=PARTIAL, **settings):
     assert ended.returncode == 0
 
 
-@pytest.mark.long
 def test_the_second_of_two_mlu590_passes_the_whole_suite(hal_command):
     assert_conforms(hal_command, "mlu:1", CARDS="590,590")
 
