@@ -6,10 +6,10 @@ import zipfile
 
 import pytest
 
+pytestmark = pytest.mark.long
+
 SOFTMAX = """
 import hal_core as hal
-
-pytestmark = pytest.mark.long
 dev = hal.device()
 print(dev, hal.softmax(dev.tensor([0.0, 0.0])).numpy().tolist())
 """

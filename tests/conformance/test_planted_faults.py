@@ -22,6 +22,8 @@ from hal_core.testing.sim.worker import SimEvent
 from hal_core.testing.simulator import simulate
 from hal_core.testing.template import write_plugin
 
+pytestmark = pytest.mark.long
+
 FAULTS = []
 
 
@@ -402,8 +404,6 @@ def test_every_hook_has_a_planted_fault():
 
 NARROW_OFFSETS = """
 from hal_core.contract import DeviceUsage
-
-pytestmark = pytest.mark.long
 
 @hookimpl
 def hal_device_usage():
