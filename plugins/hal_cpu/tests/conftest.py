@@ -46,7 +46,7 @@ def open_form(open_cpu, monkeypatch):
             return open_cpu(threads=3, form=form)
         names = ("triple", "cpu", "converts_half", "extension")
         host = {name: getattr(runnable[0], name) for name in names}
-        stand_in = form._replace(dot=form.dot._replace(intrinsic=""), **host)
+        stand_in = form._replace(dot=form.dot._replace(intrinsic=""), pair_dot="", **host)
         real[stand_in] = form
         return open_cpu(threads=3, form=stand_in)
 

@@ -7,7 +7,7 @@ import math
 from hal_core.contract import Packing, Run, ceil_div, dense_strides
 from hal_cpu.entries.correlation import SPATIAL, Correlation, as_packer_input
 from hal_cpu.entries.elementwise import copy_step, zero_step
-from hal_cpu.entries.gemm import Multiplication, Tiling, cheapest_steps
+from hal_cpu.entries.gemm import Multiplication, Tiling, cheapest_steps, multiplies_pairs
 from hal_cpu.entries.machine import Machine, Strided
 from hal_cpu.entries.matrices import Matrix, matrix, unfolded
 from hal_cpu.entries.registers import register_tile
@@ -40,7 +40,10 @@ def weight_gradient(
 
 
 class PackedWeights:
-    """A correlation whose weights are first cut into panels: (group, panel, window, column)."""
+    """A correlation whose weights are first cut into panels: (group, panel, window, column).
+
+    Where the processor multiplies pairs, two neighbours in the window lie side by side.
+    """
 
     def __init__(self, machine: Machine, work: Correlation) -> None:
         self._machine, self._work = machine, work
@@ -51,6 +54,11 @@ class PackedWeights:
         self._weights = work.w.permuted(0, 1, *_window_axes(self._channels_inside))
         shape = (groups, ceil_div(outputs, width), *self._weights.shape[2:], width)
         self._panels = Strided(BUFFERS[1], kind.name, shape, dense_strides(shape))
+        if multiplies_pairs(machine, work.x.dtype, work.w.dtype) and shape[5] % 2 == 0:
+            self._weights = self._weights.split(5, shape[5] // 2)
+            shape = (*shape[:5], shape[5] // 2, width, 2)
+            pairs = Strided(BUFFERS[1], work.w.dtype, shape, dense_strides(shape))
+            self._panels = pairs.permuted(*range(6), 7, 6)
 
     @property
     def packing(self) -> Packing:
@@ -62,7 +70,9 @@ class PackedWeights:
     def build(self) -> Run:
         """Return the run that takes the packed weights."""
         panels = self._panels
-        b = Matrix(panels.place, panels.dtype, (), (), math.prod(panels.shape[1:]))
+        group_bytes = math.prod(panels.shape[1:]) * panels.itemsize
+        group_stride = group_bytes // working_element(panels.dtype).size
+        b = Matrix(panels.place, panels.dtype, (), (), group_stride)
         product = _product(self._work, self._channels_inside)._replace(b=b, packed=True)
         return Program(Tiling(self._machine, product).steps()).run
 

@@ -46,7 +46,7 @@ class Multiplication(NamedTuple):
     activation: str | None = None
     bias_by_row: bool = False
     packed: bool = False
-    """`b` is whole panels, one after another; only its place and group stride count."""
+    """`b` is whole panels, one after another; only its place, type and group stride count."""
 
     @property
     def transposed(self) -> Multiplication:
@@ -64,6 +64,11 @@ def scratch_bytes(machine: Machine) -> int:
     """Return the workspace that any product may use. It does not depend on the problem."""
     least, most = tuning.SCRATCH_BYTES
     return machine.threads * pad_up(min(max(machine.l2_bytes, least), most), 64)
+
+
+def multiplies_pairs(machine: Machine, *dtypes: str) -> bool:
+    """Say whether the processor takes operands of these types as they are, two to a lane."""
+    return bool(machine.form.pair_dot) and set(dtypes) == {"bfloat16"}
 
 
 def most_splits(machine: Machine, elements: int) -> int:
@@ -114,6 +119,10 @@ class Tiling:
         self._depth = count(work.a.columns)
         if splits > 1:
             work = work._replace(out=self._partial_results())
+        self._in_pairs = multiplies_pairs(machine, work.a.dtype, work.b.dtype)
+        self._per_step = 2 if self._in_pairs else 1
+        if self._in_pairs and splits == 1:
+            work = work._replace(a=work.a.as_pairs() or work.a)
         self._work = work
         self._tile = tile = register_tile(machine.form, kind.name, self._columns)
         self._scratch = STACK_SCRATCH_BYTES
@@ -139,13 +148,15 @@ class Tiling:
         self._out = None if direct else cheapest_scatter(work.out, tile.lanes)
 
         depth = ceil_div(self._depth, splits)
-        b_bytes = depth * self._columns * kind.size
+        b_bytes = depth * self._columns * kind.size // self._per_step
         resident = b_bytes <= min(
             machine.l2_bytes * tuning.RESIDENT_SHARE_OF_CACHE,
             self._rows / machine.threads * tuning.RESIDENT_BYTES_PER_ROW,
         )
         self._by_strips = resident and not self._b and (work.packed or short_rows)
-        blocks = max(round(depth / tuning.BLOCK_DEPTH[machine.form.vector_bytes]), 1)
+        blocks = max(
+            round(depth / self._per_step / tuning.BLOCK_DEPTH[machine.form.vector_bytes]), 1
+        )
         if on_stack:
             blocks = ceil_div(depth, _STACK_DEPTH)
         elif self._by_strips or (work.packed and read_once):
@@ -181,7 +192,7 @@ class Tiling:
     def _estimate(self, down: int, across: int) -> float:
         rows, columns = self._sides(down, across)
         depth, threads = self._depth / self._splits, self._machine.threads
-        each = self._tile.cycles(rows, columns) * depth + tuning.TILE_CYCLES
+        each = self._tile.cycles(rows, columns) * depth / self._per_step + tuning.TILE_CYCLES
         each += rows * depth * tuning.REREAD_CYCLES
         reread = tuning.PACKED_REREAD_CYCLES if self._work.packed else tuning.REREAD_CYCLES
         each += 0 if self._by_strips else columns * depth * reread
@@ -208,7 +219,7 @@ class Tiling:
         if self._on_stack or self._by_strips:
             return True
         if not self._a:
-            used += rows * self._block_depth * self._kind.size
+            used += rows * self._block_depth * self._kind.size // self._per_step
             # Rows that are a large power of two apart compete for the same few sets of the cache.
             apart = abs(self._work.a.row_stride) * self._kind.size
             if rows * min(apart & -apart, 8192) > 2 * self._scratch:
@@ -237,7 +248,8 @@ class Tiling:
         work, form, kind, tile = self._work, self._machine.form, self._kind, self._tile
         rows, columns = self._sides(self._row_tiles, self._column_tiles)
         heights = share_sizes(self._rows, self._row_tiles)
-        kernels, owners = microkernels(form, kind.name, tile, heights, self._columns)
+        dtype = "bfloat16" if self._in_pairs else kind.name
+        kernels, owners = microkernels(form, dtype, tile, heights, self._columns)
         a_bytes, b_bytes, sums_bytes = self._buffers(rows, columns)
 
         def extra(addend: Matrix | None) -> Operand:
@@ -271,7 +283,7 @@ class Tiling:
             splits=self._splits,
             split_stride=work.groups * self._rows * self._columns,
             block_depth=self._block_depth,
-            panel_stride=tile.columns * (self._depth if work.packed else 1),
+            panel_stride=tile.columns * (self._depth // self._per_step if work.packed else 1),
             b_is_packed=work.packed,
             by_strips=self._by_strips,
             bias_by_row=work.bias_by_row,
@@ -281,7 +293,7 @@ class Tiling:
         matrices = (work.a, work.b, work.bias, work.residual, work.out)
         places = [*(each.place if each else NOWHERE for each in matrices), WORKSPACE]
         tiles = self._row_tiles * self._column_tiles * work.groups * self._splits
-        step = kernel_step(kernel(form, gemm, kind.name), plan, tiles, places, owners)
+        step = kernel_step(kernel(form, gemm, dtype), plan, tiles, places, owners)
         return [step, *self._join_splits()] if self._splits > 1 else [step]
 
     def _source(

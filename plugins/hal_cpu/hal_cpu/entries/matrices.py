@@ -53,6 +53,15 @@ class Matrix(NamedTuple):
         dense = not self.columns or (len(self.columns) == 1 and self.columns[0].stride == 1)
         return self.dtype == dtype and dense and len(self.rows) <= 1 and not self.padding.guards
 
+    def as_pairs(self) -> Matrix | None:
+        """Return it with each two 16-bit neighbours in a row as one element, if they lie so."""
+        depth = count(self.columns)
+        if not self.is_plain(self.dtype) or (depth | self.row_stride | self.group_stride) % 2:
+            return None
+        rows = tuple(Axis(axis.size, axis.stride // 2) for axis in self.rows)
+        place = self.place.at(self.padding.origin * 2)
+        return Matrix(place, "float32", rows, (Axis(depth // 2, 1),), self.group_stride // 2)
+
     def view(self) -> View:
         """Return it as its kernels read it."""
         rows, columns = (

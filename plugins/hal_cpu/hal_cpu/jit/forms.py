@@ -37,6 +37,8 @@ class Form(NamedTuple):
     """The smallest item, in bytes, that has a fast masked load; 0 if none has."""
     masked_stores: int = 0
     dot: Dot = Dot()
+    pair_dot: str = ""
+    """LLVM's name for the instruction that adds two products of bfloat16 to each float32."""
     extension: str = ""
     """What it adds to the feature level, as LLVM spells that."""
 
@@ -45,6 +47,7 @@ _LLVM_NAMES = {
     "bmi1": "bmi",
     "abm": "lzcnt",
     "avx512_vnni": "avx512vnni",
+    "avx512_bf16": "avx512bf16",
     "avx_vnni": "avxvnni",
     "asimddp": "dotprod",
 }
@@ -129,7 +132,13 @@ def _with_dot(form: Form, suffix: str, feature: str, dot: Dot) -> Form:
 AVX512_VNNI = _with_dot(AVX512, "vnni", "avx512vnni", Dot("llvm.x86.avx512.vpdpbusd.512", 4))
 AVX2_VNNI = _with_dot(AVX2, "vnni", "avxvnni", Dot("llvm.x86.avx512.vpdpbusd.256", 4))
 NEON_DOT = _with_dot(NEON, "dot", "dotprod", Dot("llvm.aarch64.neon.sdot.v4i32.v16i8", 4, True))
-FORMS = (AVX512_VNNI, AVX512, AVX2_VNNI, AVX2, NEON_DOT, NEON, GENERIC)
+AVX512_BF16 = AVX512_VNNI._replace(
+    name="avx512_bf16",
+    needs=f"{AVX512_VNNI.needs} avx512bf16",
+    pair_dot="llvm.x86.avx512bf16.dpbf16ps.512",
+    extension=f"{AVX512_VNNI.extension},+avx512bf16",
+)
+FORMS = (AVX512_BF16, AVX512_VNNI, AVX512, AVX2_VNNI, AVX2, NEON_DOT, NEON, GENERIC)
 
 
 def host_forms() -> list[Form]:

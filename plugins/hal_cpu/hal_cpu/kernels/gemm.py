@@ -8,8 +8,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from hal_cpu.jit.builder import Code, Module, Word, flatten
-from hal_cpu.jit.values import BYTE, Pointer, Value, element
+from hal_cpu.jit.values import BYTE, I16, INT32, Pointer, Value, element
 from hal_cpu.kernels.microkernel import Microkernels, Multiplier, Product, Rows
+from hal_cpu.kernels.numbers import lanes_of, working_element
 from hal_cpu.kernels.views import LONGEST_SIDE, SLACK, Block, View
 
 STACK_SCRATCH_BYTES = 48 << 10
@@ -73,14 +74,17 @@ def share(index: Value, parts: Value, total: Value) -> tuple[Value, Value]:
 
 
 def gemm(module: Module, dtype: str) -> None:
-    """Emit the task, for sums of this type."""
+    """Emit the task, for microkernels of this type.
+
+    Where those take pairs, the strides of an `a` or `b` that is used where it lies count pairs.
+    """
     with module.function("main", 4) as code:
         _Tile(code, dtype).emit()
 
 
 class _Tile:
     def __init__(self, code: Code, dtype: str) -> None:
-        self.code, self.kind = code, element(dtype)
+        self.code, self.kind, self.in_pairs = code, working_element(dtype), dtype == "bfloat16"
         self.plan = plan = code.read(Gemm, code.arguments[0])
         operands, tile, slot = code.pointer(code.arguments[1]), *code.arguments[2:]
         self.addresses = {name: operands[index] for index, name in enumerate(_NAMES)}
@@ -112,8 +116,9 @@ class _Tile:
         end = start + depth
         with code.loop(end, start=start, step=plan.block_depth) as k:
             deep = plan.block_depth.at_most(end - k)
-            a = self._fetch("a", (self.row, self.rows, k, deep), self._lying("a", self.row, k))
-            b_here = self._lying("b", k, self.panel * plan.panel_stride)
+            a_here = self._lying("a", self.row, self._steps(k))
+            a = self._fetch("a", (self.row, self.rows, k, deep), a_here)
+            b_here = self._lying("b", self._steps(k), self.panel * plan.panel_stride)
             b = self._fetch("b", (k, deep, self.column, self.columns), b_here)
             final = direct & (k + deep).eq(end)
             out = self._lying("out", self.row, self.column + self.split * plan.split_stride)
@@ -123,7 +128,7 @@ class _Tile:
             addends = (earlier, self._either(final, bias, carried), residual)
             target = self._either(final, out, unfinished)
             clamp = final.select(plan.clamp, 0)
-            product = Product(a, b, plan.panel_stride, deep, target, addends, clamp)
+            product = Product(a, b, plan.panel_stride, self._steps(deep), target, addends, clamp)
             for by_strips in code.branches(plan.by_strips.ne(0)):
                 if by_strips:
                     multiplier.by_strips(product, self.columns)
@@ -131,6 +136,10 @@ class _Tile:
                     multiplier.by_panels(product, self.columns, self._following(k + deep, end))
         with code.when(~direct):
             self._store(area, sums)
+
+    def _steps(self, depth: Value) -> Value:
+        """Return a depth as the microkernels count it."""
+        return (depth + 1) >> 1 if self.in_pairs else depth
 
     def _carry(self, sums: Rows, primed: Value, done: Value, left: Value) -> tuple[Rows, ...]:
         """Return two matrices that this block adds to its product, and where the result waits."""
@@ -155,7 +164,7 @@ class _Tile:
         plan = self.plan
         moves_on = (k >= end) & (plan.columns_outermost.eq(0) | plan.row_tiles.eq(1))
         panel = self.panel + moves_on.select(self.columns // plan.kernels.columns, 0)
-        rows = self._lying("b", (k < end).select(k, 0), panel * plan.panel_stride)
+        rows = self._lying("b", (k < end).select(self._steps(k), 0), panel * plan.panel_stride)
         packed: Value = plan.b_is_packed.ne(0)
         return packed.select(rows.address, 0)
 
@@ -175,6 +184,9 @@ class _Tile:
         copy = Rows(self._in_scratch(operand), operand.row_stride)
         with self.code.when(operand.mover.ne(0)):
             self._move(name, area, copy)
+            if self.in_pairs:
+                pair = _pair_columns if name == "a" else _pair_rows
+                pair(self.code, copy, area[1], area[3])
         return Rows(operand.mover.ne(0).select(copy.address, in_place.address), operand.row_stride)
 
     def _move(
@@ -209,3 +221,24 @@ class _Tile:
     @staticmethod
     def _only_if(condition: Value, rows: Rows) -> Rows:
         return Rows(condition.select(rows.address, 0), rows.stride)
+
+
+def _pair_columns(code: Code, block: Rows, rows: Value, columns: Value) -> None:
+    """Narrow a gathered block to bfloat16 again, in place. A gather has put 0 after each row."""
+    lanes = lanes_of(code.form, "float32")
+    with code.loop(rows) as row:
+        wide = code.pointer(block.address, INT32) + row * block.stride
+        with code.loop(columns, step=lanes) as column:
+            halves = (wide + column).load(lanes) >> 16
+            wide.to(element("bfloat16"))[column] = halves.cast("trunc", I16)
+
+
+def _pair_rows(code: Code, block: Rows, rows: Value, columns: Value) -> None:
+    """Merge each two rows of a gathered block into one of pairs, in place."""
+    lanes, start = lanes_of(code.form, "float32"), code.pointer(block.address, INT32)
+    with code.loop(rows, step=2) as row:
+        upper, target = start + row * block.stride, start + (row >> 1) * block.stride
+        has_lower = row + 1 < rows
+        with code.loop(columns, step=lanes) as column:
+            lower = has_lower.select((upper + block.stride + column).load(lanes), 0)
+            target[column] = (upper + column).load(lanes) >> 16 | lower

@@ -1,6 +1,9 @@
 """The innermost loops of every matrix product: a tile of sums that stays in registers.
 
 A strip is a few rows of `a`, each dense along the depth. A panel is a few vectors' width of `b`.
+
+The type "bfloat16" stands for pairs: each 32-bit element of `a` and `b` holds two neighbours along
+the depth, and the sums are float32.
 """
 
 from __future__ import annotations
@@ -10,7 +13,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from hal_cpu.jit.builder import Code, Module, Variable, Word
-from hal_cpu.jit.values import Element, Pointer, Value, element
+from hal_cpu.jit.values import I32, Element, Pointer, Value, call_external
+from hal_cpu.kernels.numbers import working_element
 
 MOST_ROWS = 8
 UNROLL = 4
@@ -75,7 +79,7 @@ def prefetches_per_round(vector_bytes: int, vectors: int) -> int:
 
 def microkernel(module: Module, dtype: str, rows: int, vectors: int) -> None:
     """Emit `main(product, line)`. It returns the address at which its prefetching stopped."""
-    kind = element(dtype)
+    kind = working_element(dtype)
     lanes = module.form.vector_bytes // kind.size
     with module.function("main", 2) as code:
         line = code.read(Line, code.arguments[1])
@@ -91,7 +95,7 @@ def microkernel(module: Module, dtype: str, rows: int, vectors: int) -> None:
                             (start + column.value + offset).prefetch()
             zero = code.constant(0, kind.storage, lanes)
             sums = [[code.variable(zero) for _ in range(vectors)] for _ in range(rows)]
-            _accumulate(code, kind, product, row.value, panel.value, sums, ahead)
+            _accumulate(code, dtype, product, row.value, panel.value, sums, ahead)
             # Read again, so that these fields hold no register during the loop above.
             code.keep_order()
             _finish(
@@ -111,16 +115,24 @@ def _starts(code: Code, kind: Element, matrix: Rows, row: Value, rows: int) -> I
         start += matrix.stride
 
 
+def _multiply_add(code: Code, dtype: str, a: Value, b: Value, total: Value) -> Value:
+    if dtype != "bfloat16":
+        return a.fma(b, total)
+    arguments = [total.raw, *(pairs.cast("bitcast", I32).raw for pairs in (b, a))]
+    summed = call_external(code.builder, code.form.pair_dot, total.raw.type, arguments)
+    return Value(code.builder, summed)
+
+
 def _accumulate(
     code: Code,
-    kind: Element,
+    dtype: str,
     product: Product,
     row: Value,
     panel: Value,
     sums: list[list[Variable]],
     ahead: Variable,
 ) -> None:
-    lanes, vectors = sums[0][0].value.lanes, len(sums[0])
+    kind, lanes, vectors = working_element(dtype), sums[0][0].value.lanes, len(sums[0])
     a = list(_starts(code, kind, product.a, row, len(sums)))
     b = code.variable(code.pointer(product.b.address, kind) + panel * product.panel_stride)
     prefetch_step = code.read(Line, code.arguments[1]).prefetch_step
@@ -131,7 +143,7 @@ def _accumulate(
         for start, totals in zip(a, sums, strict=True):
             factor = start[k].splat(lanes)
             for total, weight in zip(totals, weights, strict=True):
-                total.value = factor.fma(weight, total.value)
+                total.value = _multiply_add(code, dtype, factor, weight, total.value)
         b.value = (b_row + product.b.stride).address
 
     unrolled = product.depth & -UNROLL
