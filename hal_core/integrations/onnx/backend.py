@@ -19,6 +19,7 @@ from hal_core.integrations.onnx import batches
 from hal_core.integrations.onnx.feeds import checked_feeds
 from hal_core.integrations.onnx.files import Model
 from hal_core.integrations.onnx.graph import Graph, Node, ValueInfo
+from hal_core.integrations.onnx.idioms import with_idioms_joined
 from hal_core.integrations.onnx.namespaces import HALVES
 from hal_core.integrations.onnx.precision import in_half_precision
 from hal_core.integrations.onnx.reading import read
@@ -138,10 +139,14 @@ class PreparedModel(base.BackendRep):
             # A weight that is fed becomes an input, and so is no longer a constant.
             graph = replace(self._network.graph, inputs=[self._network.inputs[x] for x in inputs])
             found = batches.for_any_batch(graph, inputs) if any_batch else graph
-            if isinstance(found, Graph) and self._dtype in HALVES:
-                found = in_half_precision(found, self._dtype)
-            self._runners[key] = Runner(found, self.device) if isinstance(found, Graph) else found
+            self._runners[key] = self._new_runner(found) if isinstance(found, Graph) else found
         return self._runners[key]
+
+    def _new_runner(self, graph: Graph) -> Runner:
+        graph = with_idioms_joined(graph)
+        if self._dtype in HALVES:
+            graph = in_half_precision(graph, self._dtype)
+        return Runner(graph, self.device)
 
     def _own_tensor(self, y: Any, taken: set[int]) -> hal.Tensor:
         """Return a result on the device, copied if it is an input or another result."""
