@@ -9,11 +9,15 @@ from typing import Any
 import numpy as np
 
 import hal_core as hal
+from hal_core.discovery.registry import registry
 from hal_core.integrations.onnx.graph import BAD_DATA, Array, Graph, Node, Place, Value
 from hal_core.integrations.onnx.namespaces import HOST, as_array, device_namespace
 from hal_core.integrations.onnx.precision import with_wide_sums
 from hal_core.integrations.onnx.schedule import SMALL, Schedule, as_tuple
 from hal_core.integrations.onnx.support import schedule_for
+from hal_core.runtime.device import device_state
+from hal_core.runtime.engine.process import host_device
+from hal_core.runtime.streams.state import stream_for
 
 _MOST_POSITIONS = 8192
 
@@ -52,7 +56,8 @@ class Part:
         self.outputs = [value for value in made if value in later]
         keyed = {value for node in nodes for value in plan.host_inputs(node)}
         self._keyed = [value in keyed for value in self.inputs]
-        self._xp = xp
+        self._xp, state = xp, device_state(xp.device)
+        self._host = state if state.is_host and state is host_device(registry()) else None
         constants = {value: plan.constants[value] for value in used if value in plan.constants}
         steps = [(node, node in plan.on_host, _operands(node)) for node in nodes]
         # Not a method, so that no cycle keeps a dropped model's memory.
@@ -65,11 +70,17 @@ class Part:
     def arguments(self, values: Sequence[Any]) -> list[Any]:
         """Return the inputs as keys where shapes depend on them, and else as tensors."""
         return [
-            x
-            if x is None or type(x) is _Key
-            else (_Key(as_array(x)) if keyed else self._xp.asarray(x))
+            x if x is None or type(x) is _Key else _Key(as_array(x)) if keyed else self._tensor(x)
             for x, keyed in zip(values, self._keyed, strict=True)
         ]
+
+    def _tensor(self, x: Any) -> Any:
+        """An array needs no copy if the work on it has ended by the time that a call returns."""
+        if self._host and type(x) is np.ndarray and x.flags.c_contiguous:
+            stream = stream_for(self._host)
+            if stream.queue.synchronous and not stream.recording:
+                return x
+        return self._xp.asarray(x)
 
 
 def _operands(node: Node) -> list[int]:

@@ -26,6 +26,7 @@ from hal_core.runtime.tensors.layout import Layout, dense_like, layout_of
 from hal_core.runtime.tensors.view import View, new_view
 
 _LARGEST_STAGED_BYTES = 64 << 20  # Larger uploads do not go through pinned memory.
+_LARGEST_LOCKED_BYTES = 64 << 10  # Copying more would keep other threads from submitting.
 _SPARSEST_DOWNLOAD = 4  # A view with more gaps than this is gathered on the device first.
 
 
@@ -53,6 +54,10 @@ def download(view: View) -> NDArray[Any]:
     if not layout.nbytes:
         return np.empty(layout.spec.shape, layout.spec.dtype)
     if device.context.host_accessible:
+        if layout.is_dense and layout.nbytes <= _LARGEST_LOCKED_BYTES:
+            with ordering.ORDER_LOCK:  # No write can be submitted meanwhile.
+                if view.record.is_settled:
+                    return host_array(view).copy("K")
         _, result = blocking.host_mirror(dense_like(layout).spec)
         use_on_host(view, lambda array: np.copyto(result, array), writes=False)
         return result

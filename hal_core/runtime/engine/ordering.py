@@ -222,6 +222,12 @@ class AccessRecord:
             found.append(self.writer)
         return found
 
+    @property
+    def is_settled(self) -> bool:
+        """All writes to it are known to have ended well. Hold ORDER_LOCK."""
+        writer = self.writer
+        return not self.overlaps and (writer is None or (writer.done and writer.failure is None))
+
     def is_ready_for(self, queue: Timeline | None) -> bool:
         """Say whether work on `queue` could use it without waiting for another. Hold ORDER_LOCK."""
         writer = self.writer

@@ -11,8 +11,10 @@ import torch
 
 import hal_core as hal
 from hal_core.contract import BoundedCache
+from hal_core.contract._recovery import recovering
 from hal_core.integrations.torch.compiler.aten import DTYPES
-from hal_core.runtime.tensors.foreign import unordered
+from hal_core.runtime.device import device_state
+from hal_core.runtime.tensors.foreign import adopt, unordered
 
 _MOST_ADDRESSES = 8192
 
@@ -38,10 +40,11 @@ class _Exposed:
         }
 
 
+@recovering
 def _wrap(tensor: torch.Tensor, device: hal.Device, owner: object = None) -> hal.Tensor:
-    dtype = DTYPES[tensor.dtype]
-    strides = [stride * dtype.itemsize for stride in tensor.stride()]
-    return device.wrap(tensor.data_ptr(), tuple(tensor.shape), dtype, strides=strides, owner=owner)
+    # Not `Device.wrap`, whose checks of a user's numbers take as long again.
+    place = tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), DTYPES[tensor.dtype]
+    return hal.Tensor(adopt(device_state(device), *place, owner))
 
 
 def lender(device: hal.Device, is_written: bool) -> Callable[[torch.Tensor], hal.Tensor]:

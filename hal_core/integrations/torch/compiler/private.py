@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -79,6 +79,14 @@ def version(tensor: torch.Tensor) -> int:
         return tensor._version
     except RuntimeError:
         return 0
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """The same for each of a model's weights, which is asked on every call."""
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return list(map(version, tensors))
 
 
 def saved_tensors_are_hooked() -> bool:

@@ -48,6 +48,7 @@ class _Call:
 
 
 _Step = Callable[[_Call], None]
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class CompiledGraph:
@@ -56,15 +57,15 @@ class CompiledGraph:
     def __init__(self, graph: Graph, cut: Cut, device: hal.Device, role: Role) -> None:
         self._cut, self._device, self._role = cut, device, role
         self._is_native = is_native(cut.place, device)
-        self._number = {node: n for n, node in enumerate(graph.nodes)}
         inputs = graph.find_nodes(op="placeholder")
+        self._number = {node: n for n, node in enumerate(dict.fromkeys([*inputs, *graph.nodes]))}
         self._weights = [x for n, x in enumerate(inputs) if n in role.weights and _is_tensor(x)]
         attributes = graph.find_nodes(op="get_attr")
         self._frozen = self._weights if role.is_frozen else []
         self._blank: list[Any] = [None] * len(self._number)
         for node in attributes:
             self._blank[self._number[node]] = example(node)
-        self._inputs = [self._number[node] for node in inputs]
+        del self._blank[: len(inputs)]
         self._symbols: set[str] = set()
         self._readers = [(self._number[x], *r) for x in inputs for r in self._new_symbols(x)]
         self._in_torch, self._in_hal = {*inputs, *attributes}, set[Node]()
@@ -83,9 +84,7 @@ class CompiledGraph:
                 "A model that hal has compiled has no forward-mode derivative. Call "
                 "`torch.func.jvp` inside the compiled function, or use the plain model."
             )
-        theirs = self._blank.copy()
-        for number, value in zip(self._inputs, inputs, strict=True):
-            theirs[number] = value
+        theirs = inputs + self._blank
         inputs.clear()
         call = _Call(theirs, self._freezer([theirs[number] for number in self._frozen_numbers]))
         for number, name, read in self._readers:
@@ -93,11 +92,11 @@ class CompiledGraph:
         if not (self._is_native or self._role.is_backward):
             trained = self._weights if self._role.first_saved is not None else ()
             weights.before_forward(theirs[self._number[node]] for node in trained)
-        with contextlib.ExitStack() as stack:
-            if self._is_native:
-                stack.enter_context(_launch_stream(self._cut.place))
-            if torch.are_deterministic_algorithms_enabled():
-                stack.enter_context(hal.options(deterministic=True))
+        is_deterministic = torch.are_deterministic_algorithms_enabled()
+        with (
+            _launch_stream(self._cut.place) if self._is_native else _AS_IT_IS,
+            hal.options(deterministic=True) if is_deterministic else _AS_IT_IS,
+        ):
             for step, ended in self._sequence:
                 step(call)
                 for number in ended:

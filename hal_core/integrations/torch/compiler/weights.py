@@ -113,7 +113,7 @@ class Freezer(Generic[_Made]):
 
     def __call__(self, weights: Sequence[torch.Tensor]) -> _Made:
         key = tuple(map(id, weights))
-        state = list(map(torch.Tensor.data_ptr, weights)), list(map(private.version, weights))
+        state = list(map(torch.Tensor.data_ptr, weights)), private.versions(weights)
         found = self.frozen.get(key)
         if found is None or found[1:3] != state:
             drop = functools.partial(self.frozen.pop, key)
