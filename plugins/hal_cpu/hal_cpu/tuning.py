@@ -84,7 +84,8 @@ INTEGER_WEIGHT_ROWS = 8
 # Winograd
 WINOGRAD_CACHED_WEIGHT_BYTES = 4 << 20
 WINOGRAD_PATCHES = (30, 54)
-"""Patches that share one pass over the weights: where those stay in a cache, and where not."""
+"""Patches that share one pass over the weights: where those stay in a cache, and where not. Windows
+of one row or column, whose patches are smaller, take three times as many."""
 WINOGRAD_COLUMNS = (32, 64)
 """The fewest output channels that share one pass over the transformed input, likewise."""
 WINOGRAD_SUMS_SHARE_OF_CACHE = 0.25
@@ -95,7 +96,7 @@ WINOGRAD_ROUND_PATCHES = (128, 256)
 WINOGRAD_ASSUMED_BATCH = 2
 """The batch by which it is ranked. By the real one, the workspace would grow with the batch."""
 WINOGRAD_TRANSFORM_CYCLES = 150
-"""For one vector of one patch, in or out."""
+"""For one vector of one patch of a 3 x 3 window, in or out."""
 WINOGRAD_GAIN = 1.25
 """It is ranked first where it is expected to be this much faster than the direct product."""
 MEMORY_BYTES_PER_CYCLE = 4.5

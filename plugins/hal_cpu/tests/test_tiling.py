@@ -142,3 +142,25 @@ def test_the_workspace_does_not_grow_with_the_batch(cpu, layer, channels_last):
         ]
 
     assert workspaces(1) == workspaces(10)
+
+
+@pytest.mark.parametrize("window", [(5, 5), (1, 3), (3, 1), (1, 5), (1, 7), (7, 1)])
+def test_winograd_takes_other_windows_in_each_direction(open_cpu, window):
+    open_cpu(threads=3)
+    random = np.random.default_rng(0)
+    x = np.moveaxis(random.standard_normal((2, 19, 22, 32), "float32"), -1, 1)
+    w = random.standard_normal((48, 32, *window), "float32")
+    padding = [(taps // 2, taps // 3) for taps in window]
+    settings = {"stride": [1, 1], "padding": padding, "dilation": [1, 1], "groups": 1}
+    expected = reference.conv(x, w, **settings)
+    dy = np.moveaxis(np.moveaxis(expected, 1, -1).astype("float32", order="C"), -1, 1)
+    with hal.options(entry="cpu:winograd"):
+        y = hal.conv(x, w, **settings)
+        dx = hal.conv_backward_data(dy, w, x.shape, **settings)
+        dw = hal.conv_backward_weights(x, dy, w.shape, **settings)
+    for result, right in (
+        (y, expected),
+        (dx, reference.conv_backward_data(dy, w, x.shape, **settings)),
+        (dw, reference.conv_backward_weights(x, dy, w.shape, **settings)),
+    ):
+        assert reference.relative_error(result.numpy(), right) < 3e-5

@@ -1,4 +1,4 @@
-"""Plans Winograd's convolution: 3 x 3 windows at stride 1, forward and for the data's gradient."""
+"""Plans Winograd's convolution: small windows at stride 1, forward and for the data's gradient."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from hal_cpu.entries.machine import Machine, Strided
 from hal_cpu.entries.registers import microkernels, register_tile, share_sizes
 from hal_cpu.jit.cache import kernel
 from hal_cpu.kernels.numbers import lanes_of
+from hal_cpu.kernels.polynomials import PAIRS, outputs_of
 from hal_cpu.kernels.winograd import (
-    OUTPUT_SIDE,
-    POINTS,
     Image,
     Patches,
     Planes,
+    Window,
     Winograd,
     winograd,
     winograd_patches,
@@ -29,6 +29,9 @@ from hal_cpu.programs import BUFFERS, NOWHERE, WORKSPACE, Place, Program, Step, 
 
 _TYPE, _SIZE, _LINE = "float32", 4, 16
 _STAGING_CYCLES = 0.6
+_USUAL_POINTS = Window(3, 3).points
+_WINDOWS = {(1, 3, 3), (1, 5, 5)} | {w for n in PAIRS if n > 1 for w in ((1, 1, n), (1, n, 1))}
+"""7 x 7 would lose too many digits."""
 
 
 def applies(machine: Machine, work: Correlation) -> bool:
@@ -37,7 +40,7 @@ def applies(machine: Machine, work: Correlation) -> bool:
     return (
         work.x.dtype != "float64"
         and work.groups == 1
-        and work.w.shape[3:] == (1, 3, 3)
+        and work.w.shape[3:] in _WINDOWS
         and work.x.shape[3] == work.y.shape[3] == 1
         and work.before[0] == 0
         and work.stride == work.dilation == (1, 1, 1)
@@ -51,20 +54,24 @@ class WinogradPlan:
     def __init__(self, machine: Machine, work: Correlation) -> None:
         self._machine, self._work = machine, work
         self._outputs, self._inputs = work.w.shape[1:3]
+        self._window = window_of(work)
+        self._points = self._window.points
         self._tile = tile = register_tile(machine.form, _TYPE, self._outputs)
         self._panels = ceil_div(self._outputs, tile.columns)
         self._patches_per_image = math.prod(grid_of(work))
         self._weight_plane = plane_size(self._inputs * tile.columns)
-        self._weight_bytes = self._panels * POINTS * self._weight_plane * _SIZE
+        self._weight_bytes = self._panels * self._points * self._weight_plane * _SIZE
         self._far = self._weight_bytes > tuning.WINOGRAD_CACHED_WEIGHT_BYTES
-        self._block = tuning.WINOGRAD_PATCHES[self._far]
+        self._block = tuning.WINOGRAD_PATCHES[self._far] * (1 if min(self._window) > 1 else 3)
         room = machine.l2_bytes * tuning.WINOGRAD_SUMS_SHARE_OF_CACHE
-        chunk = max(int(room) // (POINTS * self._block * _SIZE), tuning.WINOGRAD_COLUMNS[self._far])
+        chunk = max(
+            int(room) // (self._points * self._block * _SIZE), tuning.WINOGRAD_COLUMNS[self._far]
+        )
         self._chunk = min(
             max(pad_down(chunk, tile.columns), tile.columns), self._panels * tile.columns
         )
-        self._input_slot = POINTS * plane_size(self._block * row_size(self._inputs))
-        self._sums_slot = POINTS * plane_size(self._block * self._chunk)
+        self._input_slot = self._points * plane_size(self._block * row_size(self._inputs))
+        self._sums_slot = self._points * plane_size(self._block * self._chunk)
         self._scratch_bytes = machine.threads * (self._input_slot + self._sums_slot) * _SIZE
 
         self._stages_x = not is_usable(work.x)
@@ -91,13 +98,15 @@ class WinogradPlan:
         """Estimate whether it beats the direct product."""
         images = tuning.WINOGRAD_ASSUMED_BATCH
         patches, lanes = images * self._patches_per_image, self._tile.lanes
-        direct = 9 * self._inputs * self._tile.cycles(images * self._work.pixels, self._outputs)
-        products = POINTS * (self._inputs + 8) * self._tile.cycles(patches, self._outputs)
+        direct = (
+            math.prod(self._window)
+            * self._inputs
+            * self._tile.cycles(images * self._work.pixels, self._outputs)
+        )
+        products = self._points * (self._inputs + 8) * self._tile.cycles(patches, self._outputs)
         one_pass = self._weight_bytes / tuning.MEMORY_BYTES_PER_CYCLE
         cycles = max(products, one_pass) + (0 if constant_weights else one_pass)
-        cycles += (
-            patches * (self._inputs + self._outputs) / lanes * tuning.WINOGRAD_TRANSFORM_CYCLES
-        )
+        cycles += patches * (self._inputs + self._outputs) / lanes * transform_cycles(self._window)
         cycles += images * self._staged_per_image * _STAGING_CYCLES
         return cycles * tuning.WINOGRAD_GAIN < direct
 
@@ -132,7 +141,7 @@ class WinogradPlan:
         machine, threads = self._machine, self._machine.threads
         patches = work.x.shape[0] * self._patches_per_image
         blocks, groups = ceil_div(patches, self._block), 1
-        cycles = POINTS * self._inputs * self._tile.cycles(patches, self._outputs)
+        cycles = self._points * self._inputs * self._tile.cycles(patches, self._outputs)
         parallel = threads > 1 and cycles > 2 * tuning.SMALLEST_TILE_CYCLES
         # With few patches, threads that each took some would all stream the same weights.
         few = blocks <= threads and (self._far or patches < threads * self._block * 0.6)
@@ -162,30 +171,43 @@ class WinogradPlan:
             sums_slot=self._sums_slot,
             weight_plane=self._weight_plane,
         )
-        code = kernel(machine.form, winograd, work.activation)
+        code = kernel(machine.form, winograd, self._window, work.activation)
         bias, residual = (each.place if each else NOWHERE for each in (work.bias, work.residual))
         places = (work.x.place, BUFFERS[1], bias, residual, work.y.place, WORKSPACE)
         step = kernel_step(code, plan, blocks * groups, places, [*owners, zeros])
         if not shared:
             return [step]
-        return [transform_step(machine, plan.patches, work.x.place, WORKSPACE, zeros), step]
+        ends = work.x.place, WORKSPACE
+        return [transform_step(machine, self._window, plan.patches, ends, zeros), step]
 
     def _build_packer(self) -> Run:
         machine, width, plane = self._machine, self._tile.columns, self._weight_plane
-        shape = (1, self._panels, 1, 3, 3, self._inputs, width)
-        strides = (0, POINTS * plane, 0, 3 * plane, plane, width, 1)
+        shape = (1, self._panels, 1, *self._window, self._inputs, width)
+        strides = (0, self._points * plane, 0, self._window.width * plane, plane, width, 1)
         taps = Strided(BUFFERS[1], _TYPE, shape, strides)
         steps = panel_steps(machine, self._work.w.permuted(0, 1, *SPATIAL, 2), taps)
         used = self._inputs * width
-        per_tile = machine.units_per_tile(self._panels * self._inputs, POINTS * width)
+        per_tile = machine.units_per_tile(self._panels * self._inputs, self._points * width)
         planes = Planes(used, plane, ceil_div(self._inputs, per_tile))
-        code, tiles = kernel(machine.form, winograd_weights, False), self._panels * planes.parts
+        code = kernel(machine.form, winograd_weights, self._window, False)
+        tiles = self._panels * planes.parts
         return Program([*steps, kernel_step(code, planes, tiles, [BUFFERS[1]])]).run
+
+
+def window_of(work: Correlation) -> Window:
+    """Return its taps."""
+    return Window(*work.w.shape[4:])
+
+
+def transform_cycles(window: Window) -> float:
+    """Estimate the cycles for one vector of one patch, in or out."""
+    return tuning.WINOGRAD_TRANSFORM_CYCLES * window.points / _USUAL_POINTS
 
 
 def grid_of(work: Correlation) -> tuple[int, int]:
     """Return the patches of one image, down and across."""
-    return ceil_div(work.y.shape[4], OUTPUT_SIDE), ceil_div(work.y.shape[5], OUTPUT_SIDE)
+    down, across = map(outputs_of, window_of(work))
+    return ceil_div(work.y.shape[4], down), ceil_div(work.y.shape[5], across)
 
 
 def patches_of(work: Correlation, image: Strided, room: int) -> tuple[object, Patches]:
@@ -205,18 +227,18 @@ def patches_of(work: Correlation, image: Strided, room: int) -> tuple[object, Pa
 
 def transform_step(
     machine: Machine,
+    window: Window,
     patches: Patches,
-    source: Place,
-    target: Place,
+    source_and_target: tuple[Place, Place],
     owner: object,
     *,
     gradient: bool = False,
 ) -> Step:
     """Return the step in which all threads transform these patches."""
-    cycles = patches.channels / lanes_of(machine.form, _TYPE) * tuning.WINOGRAD_TRANSFORM_CYCLES
+    cycles = patches.channels / lanes_of(machine.form, _TYPE) * transform_cycles(window)
     blocks = ceil_div(patches.number, machine.units_per_tile(patches.number, cycles))
-    code = kernel(machine.form, winograd_patches, gradient)
-    return kernel_step(code, patches._replace(blocks=blocks), blocks, (source, target), [owner])
+    code = kernel(machine.form, winograd_patches, window, gradient)
+    return kernel_step(code, patches._replace(blocks=blocks), blocks, source_and_target, [owner])
 
 
 def row_size(channels: int) -> int:

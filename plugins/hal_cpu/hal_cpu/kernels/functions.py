@@ -55,9 +55,9 @@ def activate(x: Value, name: str | None) -> Value:
         case "relu6":
             return x.at_least(0).at_most(6)
         case "sigmoid":
-            return _sigmoid(x)
+            return 1 / _one_plus_exp(-x)
         case "silu":
-            return x * _sigmoid(x)
+            return x / _one_plus_exp(-x)
         case "tanh":
             scale, excess = _split_exponential((abs(x) * -2).at_least(-80))
             less_one = excess.fma(scale, scale - 1)
@@ -68,15 +68,16 @@ def activate(x: Value, name: str | None) -> Value:
         case "gelu_tanh":
             # (1 + tanh(z)) / 2 is sigmoid(2 * z), which does not cancel where z is negative.
             slope = math.sqrt(8 / math.pi)
-            return x * _sigmoid(x * (x * x).fma(0.044715 * slope, slope))
+            return x / _one_plus_exp(x * (x * x).fma(-0.044715 * slope, -slope))
         case "hardswish":
             return x * ((x + 3).at_least(0).at_most(6) * (1 / 6))
     raise ValueError(f"There is no activation called {name!r}.")
 
 
-def _sigmoid(x: Value) -> Value:
-    small = exp(-abs(x))
-    return (x < 0).select(small, 1) / (small + 1)
+def _one_plus_exp(x: Value) -> Value:
+    """The lower bound is lost beside the 1, and at the upper one the scale is infinite."""
+    scale, excess = _split_exponential(x.at_least(-40).at_most(710 if x.scalar == F64 else 88.9))
+    return (excess + 1).fma(scale, 1)
 
 
 def _erfc(z: Value) -> Value:

@@ -1,8 +1,7 @@
-"""Winograd's F(4x4, 3x3) in float32: 36 products for a patch of 16 outputs, in place of 144.
+"""Winograd's convolution in float32. For 3 x 3 taps, 16 outputs take 36 products in place of 144.
 
-The polynomials are evaluated at 0, 1, -1, 2, -2 and infinity. Each transform runs down the columns
-of a patch and then along its rows, for one vector of channels at a time. The weights' gradient uses
-the transposes of the output's and the weights' transforms.
+Each transform runs down the columns of a patch and then along its rows, for one vector of channels
+at a time. The weights' gradient uses the transposes of the output's and the weights' transforms.
 """
 
 from __future__ import annotations
@@ -16,11 +15,21 @@ from hal_cpu.jit.values import WORD, Pointer, Value, element
 from hal_cpu.kernels.functions import activate
 from hal_cpu.kernels.gemm import share
 from hal_cpu.kernels.microkernel import Microkernels, Multiplier, Product, Rows
+from hal_cpu.kernels.polynomials import from_points, outputs_of, points_of, to_points, transforms_of
 
-OUTPUT_SIDE = 4
-SIDE = 6
-POINTS = SIDE * SIDE
 _FLOAT = element("float32")
+
+
+class Window(NamedTuple):
+    """The taps down and across."""
+
+    height: int
+    width: int
+
+    @property
+    def points(self) -> int:
+        """The products for one patch."""
+        return points_of(self.height) * points_of(self.width)
 
 
 class Image(NamedTuple):
@@ -79,89 +88,52 @@ class Winograd(NamedTuple):
     """The weights are (panel, point, channel, lane)."""
 
 
-def _transform_input(d: Sequence[Value]) -> list[Value]:
-    even, odd = d[2].fma(-4, d[4]), d[1].fma(-4, d[3])
-    near, far = d[4] - d[2], d[3] - d[1]
-    return [
-        d[0].fma(4, d[2].fma(-5, d[4])),
-        even + odd,
-        even - odd,
-        far.fma(2, near),
-        far.fma(-2, near),
-        d[1].fma(4, d[3].fma(-5, d[5])),
-    ]
-
-
-def _transform_weights(g: Sequence[Value]) -> list[Value]:
-    ends, weighted = (g[0] + g[2]) * (-1 / 6), g[0].fma(1 / 24, g[2] * (1 / 6))
-    at_one = [g[1].fma(sign / 6, ends) for sign in (-1, 1)]
-    at_two = [g[1].fma(sign / 12, weighted) for sign in (1, -1)]
-    return [g[0] * 0.25, *at_one, *at_two, g[2]]
-
-
-def _transform_output(m: Sequence[Value]) -> list[Value]:
-    sum_1, gap_1, sum_2, gap_2 = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
-    return [
-        m[0] + sum_1 + sum_2,
-        gap_2.fma(2, gap_1),
-        sum_2.fma(4, sum_1),
-        gap_2.fma(8, gap_1) + m[5],
-    ]
-
-
-def _transform_output_gradient(d: Sequence[Value]) -> list[Value]:
-    even_1, odd_1, even_2, odd_2 = d[0] + d[2], d[1] + d[3], d[2].fma(4, d[0]), d[3].fma(4, d[1])
-    return [d[0], even_1 + odd_1, even_1 - odd_1, odd_2.fma(2, even_2), odd_2.fma(-2, even_2), d[3]]
-
-
-def _transform_weight_gradient(m: Sequence[Value]) -> list[Value]:
-    sum_1, sum_2 = (m[1] + m[2]) * (-1 / 6), m[3] + m[4]
-    return [
-        m[0].fma(1 / 4, sum_2.fma(1 / 24, sum_1)),
-        (m[2] - m[1]).fma(1 / 6, (m[3] - m[4]) * (1 / 12)),
-        sum_2.fma(1 / 6, sum_1) + m[5],
-    ]
-
-
 def _down_then_across(
     code: Code,
-    transform: Callable[[Sequence[Value]], list[Value]],
-    side: int,
+    window: Window,
+    matrix: str,
     place: Callable[[Value], Pointer],
     store: Callable[[Value, int, Value], None],
     rows: Value | None = None,
+    *,
+    back: bool = False,
 ) -> None:
-    """Transform a square of vectors, each found by its number, and `store(row, column, value)`."""
-    lanes = code.form.vector_bytes // _FLOAT.size
-    halfway = code.stack(_FLOAT, POINTS * lanes)
-    with code.loop(side) as across:
-        column = transform([place(across + down * side).load(lanes) for down in range(side)])
+    """Transform a patch of vectors, each found by its number, and `store(row, column, value)`.
+
+    `matrix` names one of the Transforms, which leads to the points or else `back` from them.
+    """
+    lanes, transform = code.form.vector_bytes // _FLOAT.size, from_points if back else to_points
+    first, second = (getattr(transforms_of(taps), matrix) for taps in window)
+    height, width = (len(each if back else each[0]) for each in (first, second))
+    halfway = code.stack(_FLOAT, window.points * lanes)
+    with code.loop(width) as across:
+        column = [place(across + down * width).load(lanes) for down in range(height)]
+        column = transform(first, column)
         for down, value in enumerate(column):
-            halfway[(across + down * side) * lanes] = value
+            halfway[(across + down * width) * lanes] = value
     with code.loop(len(column) if rows is None else rows) as row:
-        line = [(halfway + (row * side + at) * lanes).load(lanes) for at in range(side)]
-        for index, value in enumerate(transform(line)):
+        line = [(halfway + (row * width + at) * lanes).load(lanes) for at in range(width)]
+        for index, value in enumerate(transform(second, line)):
             store(row, index, value)
 
 
 class Planes(NamedTuple):
-    """Panels of POINTS planes, each `used` of `stride` elements. A tile is part of one panel."""
+    """Panels of a plane a point, each `used` of `stride` elements. A tile is part of a panel."""
 
     used: Word = 0
     stride: Word = 0
     parts: Word = 1
 
 
-def winograd_weights(module: Module, gradient: bool) -> None:
-    """Emit the task that turns taps, in a panel's first 9 planes, into points; or else back."""
+def winograd_weights(module: Module, window: Window, gradient: bool) -> None:
+    """Emit the task that turns taps, in a panel's first planes, into points; or else back."""
     lanes = module.form.vector_bytes // _FLOAT.size
-    transform = _transform_weight_gradient if gradient else _transform_weights
-    source_side, target_side = (SIDE, 3) if gradient else (3, SIDE)
+    target_side = window.width if gradient else points_of(window.width)
     with module.function("main", 4) as code:
         planes = code.read(Planes, code.arguments[0])
         panel, part = divmod(code.arguments[2], planes.parts)
         weights = code.pointer(code.pointer(code.arguments[1])[0], _FLOAT)
-        start: Pointer = weights + panel * planes.stride * POINTS
+        start: Pointer = weights + panel * planes.stride * window.points
         first, count = share(part, planes.parts, planes.used // lanes)
         with code.loop(first + count, start=first) as index:
 
@@ -172,20 +144,20 @@ def winograd_weights(module: Module, gradient: bool) -> None:
             def store(row: Value, column: int, value: Value) -> None:
                 place(row * target_side + column).store(value)
 
-            _down_then_across(code, transform, source_side, place, store)
+            _down_then_across(code, window, "weights", place, store, back=gradient)
 
 
-def winograd_patches(module: Module, gradient: bool) -> None:
+def winograd_patches(module: Module, window: Window, gradient: bool) -> None:
     """Emit the task that transforms an input, or an output's gradient: (image, transforms)."""
     with module.function("main", 4) as code:
         patches, operands = code.read(Patches, code.arguments[0]), code.pointer(code.arguments[1])
         image, target = (code.pointer(operands[index], _FLOAT) for index in range(2))
         first, count = share(code.arguments[2], patches.blocks, patches.number)
         target += first * patches.row
-        _transform_patches(code, patches, image, target, first, count, gradient=gradient)
+        _transform_patches(code, window, patches, image, target, first, count, gradient=gradient)
 
 
-def winograd(module: Module, activation: str | None) -> None:
+def winograd(module: Module, window: Window, activation: str | None) -> None:
     """Emit the task. Both numbers of channels are multiples of the vector's lanes."""
     with module.function("main", 4) as code:
         plan, operands = code.read(Winograd, code.arguments[0]), code.pointer(code.arguments[1])
@@ -199,17 +171,17 @@ def winograd(module: Module, activation: str | None) -> None:
         inputs = workspace + shared.select(first * patches.row, slot * plan.input_slot)
         sums = workspace + plan.sums_offset + slot * plan.sums_slot
         with code.when(~shared):
-            _transform_patches(code, patches, x, inputs, first, count, gradient=False)
+            _transform_patches(code, window, patches, x, inputs, first, count, gradient=False)
 
         multiplier = Multiplier(code, code.pointer(code.arguments[0]), _FLOAT, count)
-        width, panel_stride = plan.kernels.columns, plan.weight_plane * POINTS
+        width, panel_stride = plan.kernels.columns, plan.weight_plane * window.points
         panel, panels = share(group, plan.column_groups, (plan.outputs + width - 1) // width)
         end = ((panel + panels) * width).at_most(plan.outputs)
         with code.loop(end, start=panel * width, step=plan.chunk_columns) as column:
             columns = plan.chunk_columns.at_most(end - column)
             chunk = weights + column // width * panel_stride
             after = weights + ((column + columns) % plan.outputs) // width * panel_stride
-            with code.loop(POINTS) as point:
+            with code.loop(window.points) as point:
                 b = chunk + point * plan.weight_plane
                 product = Product(
                     a=Rows((inputs + point * patches.plane).address, patches.row),
@@ -219,26 +191,29 @@ def winograd(module: Module, activation: str | None) -> None:
                     out=Rows((sums + point * plan.sums_plane).address, plan.chunk_columns),
                 )
                 upcoming = (b + plan.weight_plane).address
-                following = point.eq(POINTS - 1).select(after.address, upcoming)
+                following = point.eq(window.points - 1).select(after.address, upcoming)
                 multiplier.by_panels(product, columns, following)
-            with _each_patch(code, patches, first, count) as (index, *corner):
+            with _each_patch(code, window, patches, first, count) as (index, *corner):
                 source, images = sums + index * plan.chunk_columns, (bias, residual, y)
-                _output_patch(code, plan, activation, source, corner, column, columns, images)
+                _output_patch(
+                    code, window, plan, activation, source, corner, column, columns, images
+                )
 
 
 @contextmanager
 def _each_patch(
-    code: Code, patches: Patches, first: Value, count: Value
+    code: Code, window: Window, patches: Patches, first: Value, count: Value
 ) -> Iterator[tuple[Value, Value, Value, Value]]:
     """Loop over (index in the block, image, first output row, first output column)."""
     with code.loop(count) as index:
         band, column = divmod(patches.first + first + index, patches.grid[1])
         image, row = divmod(band, patches.grid[0])
-        yield index, image, row * OUTPUT_SIDE, column * OUTPUT_SIDE
+        yield index, image, row * outputs_of(window.height), column * outputs_of(window.width)
 
 
 def _transform_patches(
     code: Code,
+    window: Window,
     patches: Patches,
     source: Pointer,
     target: Pointer,
@@ -247,30 +222,31 @@ def _transform_patches(
     *,
     gradient: bool,
 ) -> None:
-    transform = _transform_output_gradient if gradient else _transform_input
-    side, pixels = OUTPUT_SIDE if gradient else SIDE, code.stack(WORD, POINTS)
-    with _each_patch(code, patches, first, count) as (index, image, top, left):
-        with code.loop(side) as down, code.loop(side) as across:
+    height, width = map(outputs_of if gradient else points_of, window)
+    pixels, ahead = code.stack(WORD, window.points), outputs_of(window.width)
+    with _each_patch(code, window, patches, first, count) as (index, image, top, left):
+        with code.loop(height) as down, code.loop(width) as across:
             y, x = top + down - patches.before[0], left + across - patches.before[1]
             real = y.is_index_of(patches.image.height) & x.is_index_of(patches.image.width)
             address = (source + patches.image.offset(image, y, x)).address
-            pixels[down * side + across] = real.select(address, patches.zeros)
+            pixels[down * width + across] = real.select(address, patches.zeros)
         with code.loop(patches.channels, step=code.form.vector_bytes // _FLOAT.size) as channel:
 
             def place(number: Value) -> Pointer:
                 here = code.pointer(pixels[number], _FLOAT) + channel
-                (here + patches.image.pixel_stride * OUTPUT_SIDE).prefetch(level=2)
+                (here + patches.image.pixel_stride * ahead).prefetch(level=2)
                 return here
 
             def store(row: Value, column: int, value: Value) -> None:
-                point = row * SIDE + column
+                point = row * points_of(window.width) + column
                 target[index * patches.row + channel + point * patches.plane] = value
 
-            _down_then_across(code, transform, side, place, store)
+            _down_then_across(code, window, "outputs" if gradient else "inputs", place, store)
 
 
 def _output_patch(
     code: Code,
+    window: Window,
     plan: Winograd,
     activation: str | None,
     sums: Pointer,
@@ -280,7 +256,8 @@ def _output_patch(
     operands: Sequence[Pointer],
 ) -> None:
     lanes, (bias, residual, y) = code.form.vector_bytes // _FLOAT.size, operands
-    height, width = (plan.y.height - corner[1]).at_most(OUTPUT_SIDE), plan.y.width - corner[2]
+    height = (plan.y.height - corner[1]).at_most(outputs_of(window.height))
+    width, ahead = plan.y.width - corner[2], outputs_of(window.width)
     with code.loop(columns, step=lanes) as column:
         channel = first_column + column
         shift = code.variable(code.constant(0, _FLOAT.storage, lanes))
@@ -298,9 +275,9 @@ def _output_patch(
                 with code.when(residual.address.ne(0)):
                     addend = residual + plan.residual.offset(*pixel) + channel
                     total.value += addend.load(lanes)
-                    (addend + plan.residual.pixel_stride * OUTPUT_SIDE).prefetch()
+                    (addend + plan.residual.pixel_stride * ahead).prefetch()
                 target = y + plan.y.offset(*pixel) + channel
                 target.store(activate(total.value, activation))
-                (target + plan.y.pixel_stride * OUTPUT_SIDE).prefetch()
+                (target + plan.y.pixel_stride * ahead).prefetch()
 
-        _down_then_across(code, _transform_output, SIDE, place, store, height)
+        _down_then_across(code, window, "outputs", place, store, height, back=True)
