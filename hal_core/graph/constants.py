@@ -15,6 +15,7 @@ import numpy as np
 
 from hal_core.contract import ArgumentError
 from hal_core.contract._arrays import Array, DType, as_dtype
+from hal_core.contract._recovery import new_lock
 from hal_core.contract.specs import alignment_of, memory_order
 from hal_core.graph.calls import calls_of, number_view, plan
 from hal_core.graph.nodes import INDEXING, Node, Number, Use
@@ -39,9 +40,11 @@ _SMALL_BYTES = 256  # Arrays up to this size are known by their content, even if
 
 
 class Constants:
-    """One function's constant nodes, and those of their values that are in use."""
+    """The constant nodes of one or more functions, and those of their values that are in use."""
 
     def __init__(self) -> None:
+        self.lock = new_lock()
+        """Held while a program is compiled."""
         self.made_bytes = 0
         """A running total of what is kept for programs, on the device and on the host."""
         self._nodes = weakref.WeakValueDictionary[Any, Node]()

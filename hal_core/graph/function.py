@@ -55,7 +55,6 @@ class _Cache:
     def __init__(self) -> None:
         self.compiled: dict[tuple[Any, ...], _Compiled] = {}
         self.constants = Constants()
-        self.lock = new_lock()
         self._activations: dict[DeviceState, Activations] = {}
         with ORDER_LOCK:
             _caches.add(self)
@@ -214,7 +213,7 @@ class JitFunction(Generic[_Parameters, _Result]):
                 f"must be hashable ({error})."
             ) from None
         if compiled is None:
-            with cache.lock:
+            with cache.constants.lock:
                 compiled = cache.compiled.get(key) or self._compile(key, (args, keywords), views)
         compiled.last_used = next(_clock)
         return compiled, views
@@ -257,6 +256,13 @@ def jit(function: Callable[_Parameters, _Result]) -> JitFunction[_Parameters, _R
     return JitFunction(function)
 
 
+def jit_with(constants: Constants, function: Callable[..., Any]) -> JitFunction[..., Any]:
+    """As `jit`, but functions that are given the same constants pack equal weights only once."""
+    compiled = JitFunction(function)
+    compiled._cache.constants = constants
+    return compiled
+
+
 def _is_tangled(views: Sequence[View], written: Sequence[int]) -> bool:
     """Say whether a written argument has gaps or shares memory, which no trace has seen."""
     if not all(views[number].layout.is_dense for number in written):
@@ -274,7 +280,7 @@ def _is_tangled(views: Sequence[View], written: Sequence[int]) -> bool:
 
 def _renew_locks() -> None:
     for cache in _caches:
-        cache.lock = new_lock()
+        cache.constants.lock = new_lock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hal_core as hal
 from hal_core.integrations.torch import explain, refresh
-from hal_core.integrations.torch.compiler import parts
+from hal_core.integrations.torch.compiler import parts, weights
 from hal_core.integrations.torch.compiler.aten import TABLE
 from hal_core.integrations.torch.compiler.decompositions import decompositions
 
@@ -133,6 +133,44 @@ def test_frozen_instances_keep_their_own_weights_and_only_while_they_live(target
     target.device.synchronize()
     gc.collect()
     assert memory() is None
+
+
+@torch.no_grad()
+def test_a_models_graphs_share_their_frozen_weights(target, monkeypatch):
+    refresh()  # Other models have counted towards the present store.
+    stores, find = set(), weights.constants_for
+    monkeypatch.setattr(weights, "constants_for", lambda x: stores.add(kept := find(x)) or kept)
+    model = nn.Linear(256, 256).to(target.place)
+    compiled = target.compile(model, dynamic=False, freeze=True)
+    for rows in (2, 3):
+        x = target.randn(rows, 256)
+        assert_close(compiled(x), model(x))
+    assert 1 <= sum(store.made_bytes for store in stores) / model.weight.nbytes < 2
+
+
+@torch.no_grad()
+def test_a_new_graph_takes_no_frozen_weight_that_has_changed(target):
+    model = nn.Linear(256, 256).to(target.place)
+    compiled = target.compile(model, dynamic=False, freeze=True)
+
+    def replace_in_the_same_memory():
+        model.weight = nn.Parameter(model.weight.data.neg_())
+
+    def take_a_fused_step():
+        model.weight.grad = torch.full_like(model.weight, 0.01)
+        torch.optim.SGD([model.weight], 1, fused=True).step()
+
+    changes = [
+        lambda: None,
+        lambda: model.weight.mul_(2),
+        lambda: (model.weight.data.neg_(), refresh()),
+        replace_in_the_same_memory,
+        take_a_fused_step,
+    ]
+    for rows, change in enumerate(changes, 2):
+        change()
+        x = target.randn(rows, 256)
+        assert_close(compiled(x), model(x))
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ import torch
 from torch.fx import Graph, Node
 
 import hal_core as hal
+from hal_core.graph.function import jit_with
 from hal_core.integrations.torch.compiler import memory, parts, private, sizes, weights
 from hal_core.integrations.torch.compiler.cutting import Cut, example
 from hal_core.integrations.torch.compiler.explaining import WATCHERS
@@ -256,7 +257,7 @@ class CompiledGraph:
         """Return each part's function. Equal parts share one, and so are traced once."""
         given = dict(zip(self._frozen, frozen, strict=True))
         shared: dict[Any, Any] = {}
-        functions = []
+        functions, packed = [], weights.constants_for(frozen)
         for part in self._parts:
             code = part.code
             # As text, because 1 equals 1.0, and 0.0 equals -0.0.
@@ -264,7 +265,8 @@ class CompiledGraph:
             if key not in shared:
                 tensors = (given[x] if x in given else example(x) for x in part.constants)
                 constants = [memory.constant(tensor, self._device) for tensor in tensors]
-                shared[key] = hal.jit(functools.partial(parts.trace, code, part.labels, constants))
+                trace = functools.partial(parts.trace, code, part.labels, constants)
+                shared[key] = jit_with(packed, trace)
             functions.append(shared[key])
         return functions
 

@@ -11,6 +11,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import hal_core as hal
+from hal_core.graph.constants import Constants
 from hal_core.integrations.torch.compiler import private
 from hal_core.integrations.torch.compiler.memory import host_array
 
@@ -21,6 +22,8 @@ _copies: weakref.WeakKeyDictionary[Any, dict[Any, _Copy]] = weakref.WeakKeyDicti
 _awaiting_gradients: weakref.WeakSet[Any] = weakref.WeakSet()
 _given_gradients: weakref.WeakSet[Any] = weakref.WeakSet()
 _freezers: weakref.WeakSet[Freezer[Any]] = weakref.WeakSet()
+_shared: list[_Shared] = []
+"""Holds the newest, or none after a weight has changed."""
 
 
 class _Copy(NamedTuple):
@@ -41,6 +44,7 @@ def refresh() -> None:
             copies.pop(key, None)
     for freezer in list(_freezers):
         freezer.frozen.clear()
+    _shared.clear()
 
 
 def uploaded_weight(device: hal.Device, tensor: torch.Tensor) -> hal.Tensor:
@@ -96,6 +100,34 @@ def _find(device: hal.Device, tensor: torch.Tensor, is_weight: bool) -> hal.Tens
     return copy.tensor if copy.values is None or torch.equal(copy.values, tensor) else None
 
 
+class _Shared:
+    """Constants for all frozen graphs. They know a weight by its address, so none may change."""
+
+    def __init__(self) -> None:
+        self.constants = Constants()
+        self.seen = weakref.WeakKeyDictionary[Any, dict[int, tuple[weakref.ref[Any], int]]]()
+
+    def admits(self, weight: torch.Tensor) -> bool:
+        """Note a weight, and say whether it is all that its address has been known as."""
+        state = weakref.ref(weight), private.version(weight)
+        by_address = self.seen.setdefault(weight.untyped_storage(), {})
+        reference, version = by_address.setdefault(weight.data_ptr(), state)
+        return reference() is weight and version == state[1]
+
+
+def constants_for(weights: Sequence[torch.Tensor]) -> Constants:
+    """Return where a graph's frozen weights are packed, and another graph may have packed them."""
+    if not weights:
+        return Constants()
+    for shared in _shared.copy():
+        if all(map(shared.admits, weights)):
+            return shared.constants
+    _shared[:] = [shared := _Shared()]
+    for weight in weights:
+        shared.admits(weight)
+    return shared.constants
+
+
 class _Frozen(NamedTuple):
     made: Any
     addresses: list[int]
@@ -135,6 +167,7 @@ def _after_step(optimizer: torch.optim.Optimizer, *unused: Any) -> None:
     for weight in stepped if _copies else ():
         if weight.layout == torch.strided:
             _copies.pop(weight.untyped_storage(), None)
+    _shared.clear()
     identities = set(map(id, stepped))
     for freezer in list(_freezers):
         for key in [key for key in freezer.frozen if not identities.isdisjoint(key)]:
