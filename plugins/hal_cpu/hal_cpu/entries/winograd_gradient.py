@@ -53,6 +53,8 @@ class WinogradGradientPlan:
 
     def pays(self) -> bool:
         """Estimate whether it beats the direct product."""
+        if min(self._window) == 1:
+            return False  # Too few products are saved to pay for the transforms' trip to memory.
         images, lanes = tuning.WINOGRAD_ASSUMED_BATCH, lanes_of(self._machine.form, _TYPE)
         patches, pair = images * math.prod(grid_of(self._work)), self._inputs * self._outputs
         direct = math.prod(self._window) * images * self._work.pixels * pair / (2 * lanes)
