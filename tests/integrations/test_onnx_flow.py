@@ -179,3 +179,17 @@ def test_prepare_takes_work_in_proportion_to_the_nodes(builder):
 
     calls(1)
     assert calls(500) < 11 * calls(50)
+
+
+@pytest.mark.parametrize("queued", [False, True])
+def test_an_input_may_be_reused_once_run_returns(parse, queued):
+    cpu = hal.device("cpu")
+    prepared = backend.prepare(parse("(float[N] x) => (y, z) { y = Neg(x) z = Identity(x) }"), cpu)
+    x, square, results = np.zeros(100, "float32"), cpu.ones((600, 600)), []
+    with cpu.stream() if queued else cpu.default_stream:
+        for value in range(4):
+            x[:] = value
+            hal.matmul(square, square)  # So a queue has not reached the model by the next turn.
+            results.append(prepared.run(x, numpy=False))
+    x[:] = -1
+    assert [(y.numpy()[0], z.numpy()[0]) for y, z in results] == [(-n, n) for n in range(4)]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import hal_core as hal
 from hal_core.contract.reference import relative_error
 from hal_core.integrations.onnx import prepare
 from hal_core.integrations.onnx.idioms import with_idioms_joined
@@ -58,3 +59,9 @@ def test_a_number_that_is_fed_is_not_taken_for_its_default(parse, peer):
     model = parse(f"(float[N] x, float root) => (y) {{ {GELU} }}", 11, **WEIGHTS)
     feeds = {"x": np.float32([-1, 0.5, 2]), "root": np.array(3, "float32")}
     assert relative_error(prepare(model, "cpu").run(feeds)[0], peer(model)(feeds)[0]) < 1e-5
+
+
+def test_the_size_of_a_missing_axis_is_an_error(parse):
+    model = parse(f"(float[N] x) => (y) {{ {SIZE} }}", 11, **WEIGHTS)
+    with pytest.raises(hal.ArgumentError, match="axis is 1, but there are 1 axes"):
+        prepare(model, "cpu").run(np.float32([1, 2]))

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hal_core.integrations.onnx.graph import Graph, Node, Value
+from hal_core.integrations.onnx.graph import Graph, Node, Operator, Value
+from hal_core.integrations.onnx.namespaces import axis_of
 from hal_core.integrations.onnx.operators import TABLE
 
 _Test = Callable[[Any], bool]
@@ -53,9 +54,15 @@ def _row_mean(x: Any) -> _Made:
     return _Made("ReduceMean", (x,), lambda node: node["axes"] == (-1,) and node["keepdims"])
 
 
-def _size_along(found: dict[str, Any]) -> dict[str, Any]:
-    return {"start": int(found["axis"]), "end": int(found["axis"]) + 1 or None}
+def _one_size(xp: Any, node: Node, x: Any) -> Any:
+    return np.array([x.shape[axis_of(node["axis"], x.ndim)]], np.int64)
 
+
+def _axis(found: dict[str, Any]) -> dict[str, Any]:
+    return {"axis": int(found["axis"])}
+
+
+_OPERATORS = TABLE | {"Shape": Operator(_one_size, unread=[0])}
 
 _DISTANCE = _made("Sub", "x", _row_mean("x"))
 _VARIANCE = _row_mean(_made("Pow", _DISTANCE, _number(2)))
@@ -85,10 +92,8 @@ _IDIOMS = (
         "x w bias",
         lambda found: {"alpha": 1.0, "beta": 1.0},
     ),
-    _Idiom(
-        _Made("Unsqueeze", (_SIZE,), lambda node: node["axes"] == (0,)), "Shape", "x", _size_along
-    ),
-    _Idiom(_made("Unsqueeze", _SIZE, _FIRST_AXIS), "Shape", "x", _size_along),
+    _Idiom(_Made("Unsqueeze", (_SIZE,), lambda node: node["axes"] == (0,)), "Shape", "x", _axis),
+    _Idiom(_made("Unsqueeze", _SIZE, _FIRST_AXIS), "Shape", "x", _axis),
 )
 
 
@@ -116,7 +121,7 @@ class _Matcher:
                     node,
                     kind=kind,
                     name=self._makers[found.get("MatMul", y)].name,  # Where the time goes.
-                    operator=TABLE[kind],
+                    operator=_OPERATORS[kind],
                     inputs=[found[name] for name in inputs.split()],
                     attributes=attributes({name: x.array for name, x in found.items()}),
                 )
