@@ -63,6 +63,8 @@ PACKED_REREAD_CYCLES = 0.3
 PASSING_CYCLES = 10.0
 """For a result that another core will want."""
 VECTOR_MOVE_CYCLES = 5.0
+PAIR_MOVE_CYCLES = 2.5
+"""For a vector of bfloat16 that is gathered straight into pairs."""
 SCALAR_MOVE_CYCLES = 2.5
 TRANSPOSE_CYCLES = 0.25
 ROW_MOVE_CYCLES = 6.0

@@ -8,6 +8,7 @@ from hal_core.contract import reference
 from hal_cpu.jit import cache, compiler, forms
 from hal_cpu.kernels.gemm import gemm
 from hal_cpu.kernels.microkernel import microkernel
+from hal_cpu.kernels.pairs import gather_pairs
 
 RANDOM = np.random.default_rng(0)
 LAYOUTS = {
@@ -69,3 +70,4 @@ def test_the_kernels_compile_to_the_instruction():
     assembly = compiler.compile_assembly(cache.generate(form, microkernel, "bfloat16", 6, 4), form)
     assert "vdpbf16ps" in assembly and "vfmadd" not in assembly
     assert compiler.compile_assembly(cache.generate(form, gemm, "bfloat16"), form)
+    assert compiler.compile_assembly(cache.generate(form, gather_pairs), form)

@@ -24,6 +24,7 @@ from hal_cpu.jit.linker import MachineCode
 from hal_cpu.kernels.gemm import STACK_SCRATCH_BYTES, Gemm, Operand, gemm
 from hal_cpu.kernels.microkernel import Clamp
 from hal_cpu.kernels.numbers import working_element
+from hal_cpu.kernels.pairs import gather_pairs
 from hal_cpu.kernels.views import LONGEST_SIDE, SLACK, Axis, gather, scatter
 from hal_cpu.programs import NOWHERE, WORKSPACE, Step, kernel_step
 
@@ -139,6 +140,10 @@ class Tiling:
         self._panels = ceil_div(self._columns, tile.columns)
         self._a = None if work.a.is_plain(kind.name) else cheapest_gather(work.a, tile.lanes)
         self._b = None if work.packed or b_lies else cheapest_gather(work.b, tile.lanes)
+        is_even = self._in_pairs and splits == 1 and self._depth % 2 == 0
+        self._gathers_pairs = is_even and not work.packed and work.b.is_plain("bfloat16")
+        if self._gathers_pairs:
+            self._b = Move(tuning.PAIR_MOVE_CYCLES / tile.lanes, 1)
         direct = (
             whole_vectors
             and work.activation in _CLAMPS
@@ -229,9 +234,10 @@ class Tiling:
     def _buffers(self, rows: int, columns: int) -> tuple[int, int, int]:
         """Return the bytes of scratch for `a`, `b` and the sums."""
         depth, size = self._block_depth, self._kind.size
+        b_rows = depth // 2 if self._gathers_pairs else depth + SLACK
         return (
             (rows + SLACK) * self._pitch(depth) * size if self._a else 0,
-            (depth + SLACK) * self._pitch(columns) * size if self._b else 0,
+            b_rows * self._pitch(columns) * size if self._b else 0,
             rows * self._pitch(columns) * size * self._sum_buffers,
         )
 
@@ -262,7 +268,12 @@ class Tiling:
             vectors = bool(self._out.pitch)
             owners.append(kernel(form, scatter, work.out.dtype, work.activation, vectors))
             out = out._replace(mover=owners[-1].address)
-        b = self._source(work.b, self._b, owners, self._pitch(columns), a_bytes)
+        if self._gathers_pairs:
+            owners.append(kernel(form, gather_pairs))
+            place = work.b.group_stride, self._pitch(columns), a_bytes
+            b = Operand(work.b.view(), owners[-1].address, 0, *place, comes_in_pairs=1)
+        else:
+            b = self._source(work.b, self._b, owners, self._pitch(columns), a_bytes)
         plan = Gemm(
             kernels=kernels,
             a=self._source(work.a, self._a, owners, self._pitch(self._block_depth)),

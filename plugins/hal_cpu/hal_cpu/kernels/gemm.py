@@ -8,9 +8,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from hal_cpu.jit.builder import Code, Module, Word, flatten
-from hal_cpu.jit.values import BYTE, I16, INT32, Pointer, Value, element
+from hal_cpu.jit.values import BYTE, Pointer, Value
 from hal_cpu.kernels.microkernel import Microkernels, Multiplier, Product, Rows
-from hal_cpu.kernels.numbers import lanes_of, working_element
+from hal_cpu.kernels.numbers import working_element
+from hal_cpu.kernels.pairs import pair_columns, pair_rows
 from hal_cpu.kernels.views import LONGEST_SIDE, SLACK, Block, View
 
 STACK_SCRATCH_BYTES = 48 << 10
@@ -28,6 +29,8 @@ class Operand(NamedTuple):
     row_stride: Word = 0
     """Where it lies, or in the scratch."""
     scratch_offset: Word = 0
+    comes_in_pairs: Word = 0
+    """Its mover is `gather_pairs`."""
 
 
 class Gemm(NamedTuple):
@@ -184,9 +187,9 @@ class _Tile:
         copy = Rows(self._in_scratch(operand), operand.row_stride)
         with self.code.when(operand.mover.ne(0)):
             self._move(name, area, copy)
-            if self.in_pairs:
-                pair = _pair_columns if name == "a" else _pair_rows
-                pair(self.code, copy, area[1], area[3])
+        if self.in_pairs:
+            with self.code.when(operand.mover.ne(0) & operand.comes_in_pairs.eq(0)):
+                (pair_columns if name == "a" else pair_rows)(self.code, copy, area[1], area[3])
         return Rows(operand.mover.ne(0).select(copy.address, in_place.address), operand.row_stride)
 
     def _move(
@@ -221,24 +224,3 @@ class _Tile:
     @staticmethod
     def _only_if(condition: Value, rows: Rows) -> Rows:
         return Rows(condition.select(rows.address, 0), rows.stride)
-
-
-def _pair_columns(code: Code, block: Rows, rows: Value, columns: Value) -> None:
-    """Narrow a gathered block to bfloat16 again, in place. A gather has put 0 after each row."""
-    lanes = lanes_of(code.form, "float32")
-    with code.loop(rows) as row:
-        wide = code.pointer(block.address, INT32) + row * block.stride
-        with code.loop(columns, step=lanes) as column:
-            halves = (wide + column).load(lanes) >> 16
-            wide.to(element("bfloat16"))[column] = halves.cast("trunc", I16)
-
-
-def _pair_rows(code: Code, block: Rows, rows: Value, columns: Value) -> None:
-    """Merge each two rows of a gathered block into one of pairs, in place."""
-    lanes, start = lanes_of(code.form, "float32"), code.pointer(block.address, INT32)
-    with code.loop(rows, step=2) as row:
-        upper, target = start + row * block.stride, start + (row >> 1) * block.stride
-        has_lower = row + 1 < rows
-        with code.loop(columns, step=lanes) as column:
-            lower = has_lower.select((upper + block.stride + column).load(lanes), 0)
-            target[column] = (upper + column).load(lanes) >> 16 | lower
