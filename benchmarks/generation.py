@@ -17,13 +17,14 @@ import hal_core as hal
 PROMPT = 16
 
 
-def compare(bench: Bench) -> Iterator[Row]:
+def compare(bench: Bench, freeze: bool) -> Iterator[Row]:
     import architectures
 
     torch, count = bench.torch, 3 if bench.smoke else 64
+    torch.compiler.reset()
     eager = architectures.build(zoo.MODELS["smollm2"], trained=not bench.args.random).model
     compiled = copy.deepcopy(eager)
-    compiled.forward = torch.compile(compiled.forward, backend="hal", options={"freeze": True})
+    compiled.forward = torch.compile(compiled.forward, backend="hal", options={"freeze": freeze})
     prompt = torch.from_numpy(zoo.tokens(1, PROMPT)["input_ids"])
     settings = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False}
     settings |= {"use_cache": True, "output_logits": True, "return_dict_in_generate": True}
@@ -36,7 +37,7 @@ def compare(bench: Bench) -> Iterator[Row]:
     weights = torch.cat([weight.flatten() for weight in eager.parameters()])
     seconds, theirs, reading = bench.race(ours, peer, Contender(weights.sum, None))
     yield Row(
-        name=f"SmolLM2-135M, each of {count} tokens",
+        name=f"SmolLM2-135M, each of {count} tokens" + ", frozen" * freeze,
         ours=seconds,
         peer=theirs,
         peer_name="torch eager",
@@ -50,7 +51,10 @@ def compare(bench: Bench) -> Iterator[Row]:
 def rows(bench: Bench) -> harness.Rows:
     if bench.on_gpu:
         raise hal.ArgumentError("This is for the CPU.")
-    return {"smollm2": functools.partial(compare, bench)}
+    return {
+        "smollm2": functools.partial(compare, bench, freeze=False),
+        "smollm2-frozen": functools.partial(compare, bench, freeze=True),
+    }
 
 
 if __name__ == "__main__":

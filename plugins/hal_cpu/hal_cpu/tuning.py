@@ -39,6 +39,11 @@ BLOCK_DEPTH = {16: 256, 32: 256, 64: 128}
 """By vector bytes: so many rows of a panel stay in the first-level cache."""
 SINGLE_ROW_VECTORS = 12
 """The width of a panel where `a` is one row, and `b` is read where it lies."""
+DOT_ROWS = 16
+DOT_VECTORS = 4
+"""Up to so many rows, each at least so long, meet weights that are not packed as dot products."""
+DOT_READ_CYCLES = 8
+"""For a vector of such weights, which come from main memory."""
 SHORT_ROW_BYTES = 512
 """A `b` whose rows are further apart is copied, since they would crowd a few sets of the cache."""
 GATHER_ROWS_AHEAD = 6

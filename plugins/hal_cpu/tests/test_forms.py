@@ -212,3 +212,22 @@ def test_a_form_that_the_host_cannot_run_is_refused(open_cpu, monkeypatch):
     monkeypatch.setenv("HAL_CPU_FORM", foreign.name)
     with pytest.raises(hal.ArgumentError, match=f"HAL_CPU_FORM is '{foreign.name}'.*generic"):
         open_cpu().zeros((1,), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "activation"),
+    [(1, "float32", "silu"), (7, "float16", None), (2, "float64", "relu")],
+)
+def test_few_rows_by_plain_weights_match_numpy(cpu, rows, dtype, activation):
+    x, w = draw(rows, 203, dtype=dtype)[:, 2:], draw(1030, 205, dtype=dtype)[:, 1:202]
+    bias, residual = (
+        draw(1030, dtype=np.promote_types(dtype, "float32")),
+        draw(rows, 1030, dtype=dtype),
+    )
+    a, b = draw(3, rows, 201, dtype=dtype), draw(3, 6, 201, dtype=dtype).swapaxes(1, 2)
+    with hal.options(entry="cpu:dots"):
+        y = hal.linear(x, w, bias, residual=residual, activation=activation)
+        batch = hal.matmul(a, b, activation=activation)
+    sums = reference.matmul(x, w.T, bias) + residual
+    check(y, reference.matmul(sums, np.eye(1030), activation=activation))
+    check(batch, reference.matmul(a, b, activation=activation))

@@ -19,7 +19,7 @@ _PIXELS = (0, *SPATIAL)
 
 def correlate(machine: Machine, work: Correlation, *, on_stack: bool) -> list[Step]:
     """Return the steps of a correlation whose weights are read as they lie."""
-    choices = [_product(work, channels_inside) for channels_inside in (True, False)]
+    choices = [product_of(work, channels_inside) for channels_inside in (True, False)]
     return cheapest_steps(machine, choices, on_stack=on_stack)
 
 
@@ -73,7 +73,7 @@ class PackedWeights:
         group_bytes = math.prod(panels.shape[1:]) * panels.itemsize
         group_stride = group_bytes // working_element(panels.dtype).size
         b = Matrix(panels.place, panels.dtype, (), (), group_stride)
-        product = _product(self._work, self._channels_inside)._replace(b=b, packed=True)
+        product = product_of(self._work, self._channels_inside)._replace(b=b, packed=True)
         return Program(Tiling(self._machine, product).steps()).run
 
     def _build_packer(self) -> Run:
@@ -103,7 +103,8 @@ def _unfolded(work: Correlation, channels_inside: bool) -> Matrix:
     return unfolded(work.x, work.y.shape[3:], work.w.shape[3:], work.geometry, channels_inside)
 
 
-def _product(work: Correlation, channels_inside: bool) -> Multiplication:
+def product_of(work: Correlation, channels_inside: bool) -> Multiplication:
+    """Return it as a product whose depth runs over a window, with the channels inside or not."""
     return Multiplication(
         a=_unfolded(work, channels_inside),
         b=matrix(work.w, 0, _window_axes(channels_inside), (1,)),

@@ -1,12 +1,17 @@
-"""A linear layer is a 1x1 convolution of one line of pixels, and gets the same entries."""
+"""A linear layer is a 1x1 convolution of one line of pixels, and gets its entries and one more."""
 
 from __future__ import annotations
 
 from hal_core.contract import Entry, LinearProblem, TensorSpec
+from hal_cpu import tuning
 from hal_cpu.entries.conv import correlation_entries
+from hal_cpu.entries.conv_gemm import product_of
 from hal_cpu.entries.correlation import Correlation
+from hal_cpu.entries.dots import dot_entries
 from hal_cpu.entries.machine import Machine, Strided
 from hal_cpu.programs import BUFFERS
+
+_FIRST, _AFTER_PACKED = 58, 45
 
 
 def entries(machine: Machine, problem: LinearProblem) -> list[Entry]:
@@ -26,4 +31,8 @@ def entries(machine: Machine, problem: LinearProblem) -> list[Entry]:
         residual=image(problem.residual, 3) if problem.residual else None,
         activation=problem.activation.value if problem.activation else None,
     )
-    return correlation_entries(machine, work, problem.constant_weights)
+    found = correlation_entries(machine, work, problem.constant_weights)
+    if work.pixels <= tuning.DOT_ROWS:
+        rank = _AFTER_PACKED if problem.constant_weights else _FIRST
+        found += dot_entries(machine, product_of(work, channels_inside=True), rank)
+    return found
