@@ -2,7 +2,7 @@ import pytest
 
 from hal_core.testing.conformance import conformance_test
 
-pytestmark = pytest.mark.usefixtures("opencl")
+pytestmark = [pytest.mark.usefixtures("opencl"), pytest.mark.long]
 
 # float64 is left out, since not every device has it: test_types.py covers that.
 test_conformance = conformance_test(
