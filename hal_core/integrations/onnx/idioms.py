@@ -120,7 +120,7 @@ class _Matcher:
                 return replace(
                     node,
                     kind=kind,
-                    name=self._makers[found.get("MatMul", y)].name,  # Where the time goes.
+                    name=self._makers[found.get("product", y)].name,  # Where the time goes.
                     operator=_OPERATORS[kind],
                     inputs=[found[name] for name in inputs.split()],
                     attributes=attributes({name: x.array for name, x in found.items()}),
@@ -138,9 +138,10 @@ class _Matcher:
             return False
         if len(node.inputs) != len(pattern.inputs) or None in node.inputs:
             return False
-        if node.kind == "MatMul" and self._users[value] > 1:
-            return False  # It would be computed twice.
-        found[node.kind] = value
+        if node.kind == "MatMul":
+            if self._users[value] > 1:
+                return False  # It would be computed twice.
+            found["product"] = value
         for inputs in [node.inputs, node.inputs[::-1]][: 1 + (node.kind in ("Add", "Mul"))]:
             trial = found.copy()
             if all(map(self._matches, inputs, pattern.inputs, [trial] * len(inputs))):

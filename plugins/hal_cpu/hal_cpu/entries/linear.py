@@ -32,7 +32,7 @@ def entries(machine: Machine, problem: LinearProblem) -> list[Entry]:
         activation=problem.activation.value if problem.activation else None,
     )
     found = correlation_entries(machine, work, problem.constant_weights)
-    if work.pixels <= tuning.DOT_ROWS:
+    if work.pixels <= tuning.DOT_ROWS:  # Spares each new length the making of the matrices.
         rank = _AFTER_PACKED if problem.constant_weights else _FIRST
         found += dot_entries(machine, product_of(work, channels_inside=True), rank)
     return found

@@ -30,7 +30,7 @@ from hal_cpu.programs import BUFFERS, NOWHERE, WORKSPACE, Place, Program, Step, 
 _TYPE, _SIZE, _LINE = "float32", 4, 16
 _STAGING_CYCLES = 0.6
 _USUAL_POINTS = Window(3, 3).points
-_WINDOWS = {(1, 3, 3), (1, 5, 5)} | {w for n in PAIRS if n > 1 for w in ((1, 1, n), (1, n, 1))}
+_WINDOWS = {(1, 3, 3), (1, 5, 5)} | {w for n in PAIRS for w in ((1, 1, n), (1, n, 1))}
 """7 x 7 would lose too many digits."""
 
 

@@ -15,6 +15,7 @@ from hal_cpu.kernels.numbers import each_vector, lanes_of, read, working_element
 
 COLUMNS = 4
 """So many are summed at once."""
+_A, _B, _BIAS, _RESIDUAL, _OUT = range(5)
 
 
 class Variant(NamedTuple):
@@ -50,7 +51,7 @@ def dots(module: Module, variant: Variant) -> None:
         group, part = divmod(code.arguments[2], plan.parts)
 
         def line(operand: int, index: Value) -> Pointer:
-            kind = element(variant.bias_dtype if operand == 2 else variant.dtype)
+            kind = element(variant.bias_dtype if operand == _BIAS else variant.dtype)
             strides = plan.operands[operand]
             offset: Value = group * strides.group + index * strides.line
             return code.pointer(addresses[operand], kind) + offset
@@ -62,16 +63,16 @@ def dots(module: Module, variant: Variant) -> None:
         ):
             # Past the last row or column, that one is summed again.
             rows = [(top + n).at_most(plan.rows - 1) for n in range(variant.rows)]
-            b = [line(1, (column + n).at_most(plan.columns - 1)) for n in range(COLUMNS)]
-            sums = _sums(code, [line(0, row) for row in rows], b, plan)
+            b = [line(_B, (column + n).at_most(plan.columns - 1)) for n in range(COLUMNS)]
+            sums = _sums(code, [line(_A, row) for row in rows], b, plan)
             present = (plan.columns - column).at_most(COLUMNS)
             for row, total in zip(rows, map(code.variable, sums), strict=True):
-                for addend in (2, 3):
+                for addend in (_BIAS, _RESIDUAL):
                     with code.when(addresses[addend].ne(0)):
                         total.value += read(code, line(addend, row) + column, COLUMNS, present)
 
                 result = activate(total.value, variant.activation)
-                write(code, line(4, row) + column, result, present)
+                write(code, line(_OUT, row) + column, result, present)
 
 
 def _sums(code: Code, a: list[Pointer], b: list[Pointer], plan: Dots) -> list[Value]:
@@ -83,7 +84,7 @@ def _sums(code: Code, a: list[Pointer], b: list[Pointer], plan: Dots) -> list[Va
     for k, count in each_vector(code, plan.depth, lanes):
         weights = [read(code, column + k, lanes, count) for column in b]
         for column in b:
-            (column + k + plan.operands[1].line * COLUMNS).prefetch(level=2)
+            (column + k + plan.operands[_B].line * COLUMNS).prefetch(level=2)
         for row, totals in zip(a, sums, strict=True):
             value = read(code, row + k, lanes, count)
             for total, weight in zip(totals, weights, strict=True):

@@ -15,8 +15,8 @@ from hal_cpu.jit.values import Value
 
 Matrix = Sequence[Sequence[float]]
 
-PAIRS = {1: (), 3: (1, 2), 5: (1, 2, 0.5), 7: (0.375, 0.75, 1.25, 2.5)}
-"""By taps. These gave the least rounding errors in float32."""
+PAIRS = {3: (1, 2), 5: (1, 2, 0.5), 7: (0.375, 0.75, 1.25, 2.5)}
+"""By taps. Of the points that were tried, these gave the least rounding errors in float32."""
 
 
 def outputs_of(taps: int) -> int:
