@@ -123,6 +123,35 @@ def test_changed_weights_are_seen(target, freeze):
     assert [y.item() for y in results] == pytest.approx([6, 15, 21, 42, 30])
 
 
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.gain = nn.Parameter(torch.arange(4.0)), nn.Parameter(torch.ones(()))
+        self.register_buffer("first", torch.tensor(0))
+
+    def forward(self, numbers, total=None):
+        found = self.table[numbers - self.first] * self.gain
+        return found if total is None else total.add_(found)
+
+
+@pytest.mark.parametrize("writes", [False, True])
+@torch.no_grad()
+def test_a_change_of_any_frozen_weight_takes_effect_at_once_and_only_once(target, writes):
+    model, numbers = Lookup().to(target.place), torch.tensor([1, 3], device=target.place)
+    compiled = target.compile(model, freeze=True)
+    changes = [
+        *[lambda: None] * 2,
+        lambda: model.gain.mul_(2),
+        lambda: model.table.add_(1),
+        lambda: (model.first.add_(100), numbers.add_(100)),
+    ]
+    for change in changes:
+        change()
+        total = [torch.zeros(2, device=target.place)] * writes
+        assert_close(compiled(numbers, *total), model(numbers))
+        target.device.synchronize()  # It would raise an index that was out of range.
+
+
 @torch.no_grad()
 def test_frozen_instances_keep_their_own_weights_and_only_while_they_live(target):
     models = [Scale(value).to(target.place) for value in (2.0, 5.0)]

@@ -78,6 +78,7 @@ class CompiledGraph:
         self._sequence = self._with_last_uses(output.all_input_nodes)
         self._freezer = weights.Freezer(self._jit)
         self._frozen_numbers = [self._number[node] for node in self._frozen]
+        self._probes = self._choose_probes(graph)
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         if private.has_tangents(inputs):
@@ -87,7 +88,33 @@ class CompiledGraph:
             )
         theirs = inputs + self._blank
         inputs.clear()
-        call = _Call(theirs, self._freezer([theirs[number] for number in self._frozen_numbers]))
+        if self._probes and not WATCHERS:
+            likely = self._freezer.latest([theirs[number] for number in self._probes])
+            if likely is not None:  # The device then works while the other weights are checked.
+                results = self._run(_Call(theirs.copy(), likely))
+                if self._functions(theirs) is likely:
+                    return results
+        return self._run(_Call(theirs, self._functions(theirs)))
+
+    def _functions(self, theirs: list[Any]) -> list[Any]:
+        frozen = [theirs[number] for number in self._frozen_numbers]
+        return self._freezer(frozen, [theirs[number] for number in self._probes])
+
+    def _choose_probes(self, graph: Graph) -> list[int]:
+        """Return the weights to check before a run that may be thrown away; none if none may be.
+
+        One tells a class's instances apart. Integers might index out of range if they were stale.
+        """
+        has_effects = any(isinstance(stage, Node) for stage in self._cut.stages) or any(
+            private.writes(node.target) for node in graph.nodes
+        )
+        if has_effects or not (self._is_native and self._device.info.is_accelerator):
+            return []
+        integers = [x for x in self._frozen if not example(x).is_floating_point()]
+        return [self._number[node] for node in (*self._frozen[:1], *integers)]
+
+    def _run(self, call: _Call) -> list[Any]:
+        theirs = call.theirs
         for number, name, read in self._readers:
             call.symbols[name] = read(theirs[number])
         if not (self._is_native or self._role.is_backward):

@@ -141,11 +141,19 @@ class Freezer(Generic[_Made]):
     def __init__(self, make: Callable[[Sequence[torch.Tensor]], _Made]) -> None:
         self._make = make
         self.frozen: dict[tuple[int, ...], _Frozen] = {}
+        self._latest: tuple[object, tuple[int, ...]] = None, ()
         _freezers.add(self)
 
-    def __call__(self, weights: Sequence[torch.Tensor]) -> _Made:
-        key = tuple(map(id, weights))
-        state = list(map(torch.Tensor.data_ptr, weights)), private.versions(weights)
+    def latest(self, probes: Sequence[torch.Tensor]) -> _Made | None:
+        """Return what the last call gave, if these few of its weights are as they were then."""
+        state, key = self._latest
+        found = self.frozen.get(key) if state == _state(probes) else None
+        return None if found is None else found.made
+
+    def __call__(self, weights: Sequence[torch.Tensor], probes: Sequence[torch.Tensor]) -> _Made:
+        key, state = tuple(map(id, weights)), _state(weights)
+        if probes:
+            self._latest = _state(probes), key
         found = self.frozen.get(key)
         if found is None or found[1:3] != state:
             drop = functools.partial(self.frozen.pop, key)
@@ -154,6 +162,10 @@ class Freezer(Generic[_Made]):
             if weights:
                 _watch_optimizers()
         return found.made  # type: ignore[no-any-return]
+
+
+def _state(weights: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:
+    return list(map(torch.Tensor.data_ptr, weights)), private.versions(weights)
 
 
 @functools.cache
