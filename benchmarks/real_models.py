@@ -84,6 +84,9 @@ def set_up(bench: Bench, name: str, batch: int, target: float) -> Callable[[], I
         elif bench.on_gpu:
             gpu_bytes[runtime] = bench.device.memory_stats().peak_reserved
 
+    # Two results that are each rounded to half precision lie further apart than either is wrong.
+    exact = runtimes.eager_in_float32(job) if bench.on_gpu else None
+
     def peak_bytes(runtime: str) -> int:
         command = sys.executable, runtimes.__file__, runtime, name, file, str(threads)
         return gpu_bytes[runtime] if bench.on_gpu else int(subprocess.check_output(command))
@@ -93,12 +96,16 @@ def set_up(bench: Bench, name: str, batch: int, target: float) -> Callable[[], I
         seconds = dict(zip(contenders, bench.race(*contenders.values(), length=4), strict=True))
         peer = min(peers, key=seconds.get)
 
+        def error(runtime: str) -> float:
+            pairs = zip(contenders[runtime].result, exact or contenders[peer].result, strict=True)
+            return max(relative_error(*pair) for pair in pairs)
+
         def checked(runtime: str) -> dict[str, object]:
-            pairs = zip(contenders[runtime].result, contenders[peer].result, strict=True)
-            return harness.checked(max(relative_error(*pair) for pair in pairs), bench.dtype)
+            return harness.checked(error(runtime), bench.dtype)
 
         row = functools.partial(Row, peer_name=peer)
         others = ", ".join(f"{p} {seconds[p] * 1e3:.2f} ms" for p in peers if p != peer)
+        others = f"its own error is {error(peer):.0e}" if exact else others
         title = f"{name}, batch {batch}, {bench.dtype}"
         times = {"ours": seconds["hal"], "peer": seconds[peer]}
         yield row(name=title, **times, at_least=target, note=others, **checked("hal"))

@@ -68,7 +68,7 @@ def openvino(job: Job) -> Run:
     return lambda: request.infer(job.feeds, share_inputs=True).to_tuple()
 
 
-def _compiled(job: Job, **how: Any) -> Run:
+def _in_torch(job: Job) -> tuple[Any, list[Any]]:
     import architectures
     import torch
 
@@ -78,14 +78,25 @@ def _compiled(job: Job, **how: Any) -> Run:
         return value.to(**layout).to(job.device)
 
     module = place(architectures.build(zoo.MODELS[job.name], dtype=job.dtype))
-    inputs = [place(torch.from_numpy(array)) for array in job.feeds.values()]
+    return module, [place(torch.from_numpy(array)) for array in job.feeds.values()]
+
+
+def _on_host(results: Any) -> list[Any]:
+    return [y.cpu().numpy() for y in (results if isinstance(results, tuple) else [results])]
+
+
+def eager_in_float32(job: Job) -> list[Any]:
+    """Return the outputs for the job's own weights and inputs, computed in float32."""
+    module, inputs = _in_torch(job)
+    return _on_host(module.float()(*(x.float() if x.is_floating_point() else x for x in inputs)))
+
+
+def _compiled(job: Job, **how: Any) -> Run:
+    import torch
+
+    module, inputs = _in_torch(job)
     compiled = torch.compile(module, dynamic=False, fullgraph=True, **how)
-
-    def run() -> list[Any]:
-        results = compiled(*inputs)
-        return [y.cpu().numpy() for y in (results if isinstance(results, tuple) else [results])]
-
-    return run
+    return lambda: _on_host(compiled(*inputs))
 
 
 def torch_compile(job: Job) -> Run:
