@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hal_core.contract import Expression, NumberSpec, TensorSpec, ceil_div, pad_up
+from hal_core.contract import Entry, Expression, NumberSpec, TensorSpec, ceil_div, pad_up
 from hal_core.contract.toolkit.rendering import Spelling, render
-from hal_cuda.entries.kernel import WIDEST_ACCESS, allows_vectors, divisors, power_of_two, walk
+from hal_cuda.entries.kernel import (
+    WIDEST_ACCESS,
+    Kernel,
+    allows_vectors,
+    build_in_turn,
+    divisors,
+    power_of_two,
+    walk,
+)
 
 if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
@@ -130,6 +139,17 @@ def team_for(
         shares = min(wanted // THREADS // blocks, terms // (lanes * each))
     share = pad_up(ceil_div(terms, max(shares, 1)), lanes)
     return Team(items, terms, share, ceil_div(terms, share), width, lanes, blocks)
+
+
+def split_or_whole(
+    context: CudaContext, name: str, describe: Callable[[bool], tuple[list[Kernel], int]]
+) -> Iterator[Entry]:
+    """Offer the launches that `describe` gives with and without leave to split, if they differ."""
+    for suffix, rank, may_split in (("_split", 50, True), ("", 40, False)):
+        kernels, nbytes = describe(may_split)
+        if nbytes or not may_split:
+            build = partial(build_in_turn, context, kernels)
+            yield Entry(name=name + suffix, rank=rank, workspace_bytes=nbytes, build=build)
 
 
 def runs_across(inputs: Sequence[TensorSpec], kept_axis: int) -> bool:

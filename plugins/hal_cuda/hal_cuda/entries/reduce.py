@@ -18,10 +18,11 @@ from hal_cuda.entries.expression import (
     Team,
     Vectors,
     runs_across,
+    split_or_whole,
     stored_as,
     team_for,
 )
-from hal_cuda.entries.kernel import WIDEST_ACCESS, Kernel, build_in_turn, padded_axes, power_of_two
+from hal_cuda.entries.kernel import WIDEST_ACCESS, Kernel, padded_axes, power_of_two
 
 if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
@@ -36,11 +37,7 @@ _FEW_TERMS, _MANY_TERMS = 8, 64  # for each thread
 
 def entries(context: CudaContext, problem: ReduceProblem) -> Iterator[Entry]:
     """Offer one launch, and two if few results each have many terms."""
-    for name, rank, may_split in (("reduce_split", 50, True), ("reduce", 40, False)):
-        kernels, nbytes = reduce_kernels(context, problem, may_split)
-        if nbytes or not may_split:
-            build = partial(build_in_turn, context, kernels)
-            yield Entry(name=name, rank=rank, workspace_bytes=nbytes, build=build)
+    return split_or_whole(context, "reduce", partial(reduce_kernels, context, problem))
 
 
 def reduce_kernels(

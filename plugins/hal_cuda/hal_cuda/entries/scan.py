@@ -8,8 +8,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from hal_core.contract import Entry, ScanProblem
-from hal_cuda.entries.expression import THREADS, Vectors, runs_across, team_for
-from hal_cuda.entries.kernel import Kernel, build_in_turn, padded_axes
+from hal_cuda.entries.expression import THREADS, Vectors, runs_across, split_or_whole, team_for
+from hal_cuda.entries.kernel import Kernel, padded_axes
 
 if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
@@ -19,11 +19,7 @@ _LARGEST_TOTAL = 8
 
 def entries(context: CudaContext, problem: ScanProblem) -> Iterator[Entry]:
     """Offer one launch, and two if the lines are few and long."""
-    for name, rank, may_split in (("scan_split", 50, True), ("scan", 40, False)):
-        kernels, nbytes = scan_kernels(context, problem, may_split)
-        if nbytes or not may_split:
-            build = partial(build_in_turn, context, kernels)
-            yield Entry(name=name, rank=rank, workspace_bytes=nbytes, build=build)
+    return split_or_whole(context, "scan", partial(scan_kernels, context, problem))
 
 
 def scan_kernels(
