@@ -11,16 +11,19 @@ import torch
 
 import hal_core as hal
 from hal_core.contract import BoundedCache
+from hal_core.contract._recovery import recovering
 from hal_core.integrations.torch.routing import stream_identifier
-from hal_core.runtime.tensors.foreign import unordered
+from hal_core.runtime.device import device_state
+from hal_core.runtime.tensors.foreign import adopt, unordered
 
-_DTYPES = {
-    torch.float16: np.dtype(np.float16),
+_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
+DTYPES: dict[torch.dtype, np.dtype[Any]] = {
+    **{getattr(torch, name): np.dtype(name) for name in _NAMES.split()},
     torch.bfloat16: np.dtype(hal.bfloat16),
-    torch.float32: np.dtype(np.float32),
-    torch.float64: np.dtype(np.float64),
 }
-_checked: BoundedCache[tuple[Any, ...], hal.Tensor] = BoundedCache(4096)
+_FLOATS = frozenset(dtype for dtype in DTYPES if dtype.is_floating_point)
+# Torch's allocator hands out the same addresses again, and checking one asks the driver.
+_known: BoundedCache[tuple[Any, ...], hal.Tensor] = BoundedCache(8192)
 
 
 def torch_device(device: hal.Device | str | int = "auto") -> torch.device:
@@ -72,28 +75,32 @@ def lent(tensor: torch.Tensor | None) -> Any:
     """Return a tensor for one `launch`. Torch's stream alone orders the work on it."""
     if tensor is None:
         return None
-    # Torch's allocator hands out the same addresses again, and checking one asks the driver.
-    key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
-    known = _checked.get(key)
-    if known is None:
-        known = _checked.put(key, unordered(_shared(tensor)))
-    return unordered(known)
-
-
-def _shared(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    dtype = _DTYPES.get(value.dtype)
-    if dtype is None:
+    if tensor.dtype not in _FLOATS:
         raise hal.ArgumentError(
-            f"A tensor is {value.dtype}, but must be float16, bfloat16, float32 or float64. "
+            f"A tensor is {tensor.dtype}, but must be float16, bfloat16, float32 or float64. "
             "Convert it with `tensor.float()`."
         )
-    strides = tuple(stride * dtype.itemsize for stride in value.stride())
-    # No owner: torch reuses memory in its stream's order, and a reference would only delay that.
-    return _hal_device(value.device).wrap(
-        value.data_ptr(), tuple(value.shape), dtype, strides=strides
-    )
+    return _lend(tensor)
+
+
+def _lend(tensor: torch.Tensor, is_written: bool = True) -> hal.Tensor:
+    """Return a tensor's own memory, for work that torch's current stream orders.
+
+    It holds no reference, since torch reuses memory in that stream's order.
+    """
+    key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+    found = _known.get(key)
+    if found is None:
+        found = _known.put(key, unordered(_wrap(tensor)))
+    # A failed write must not spoil the next tensor at its address.
+    return unordered(found) if is_written else found
+
+
+@recovering
+def _wrap(tensor: torch.Tensor, owner: object = None) -> hal.Tensor:
+    # Not `Device.wrap`, whose checks of a user's numbers take as long again.
+    place = tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), DTYPES[tensor.dtype]
+    return hal.Tensor(adopt(device_state(_hal_device(tensor.device)), *place, owner))
 
 
 def _launch_stream(place: torch.device) -> hal.Stream:

@@ -10,10 +10,11 @@ import torch
 from torch.fx import Graph, Node
 
 from hal_core.integrations.torch.compiler import private, sizes
-from hal_core.integrations.torch.compiler.aten import DTYPES, TABLE
+from hal_core.integrations.torch.compiler.aten import TABLE
 from hal_core.integrations.torch.compiler.aten.shapes import blank
 from hal_core.integrations.torch.compiler.aten.table import overloads
 from hal_core.integrations.torch.compiler.decompositions import is_random
+from hal_core.integrations.torch.placement import DTYPES
 
 _CHECKED_BY_TRACING = frozenset(overloads("_assert_tensor_metadata"))
 _ASSERTIONS = frozenset(overloads("_assert_async _assert_async.msg"))

@@ -13,9 +13,10 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import hal_core as hal
 from hal_core.integrations.torch.compiler import private, sizes
-from hal_core.integrations.torch.compiler.aten import DTYPES, TABLE, Row
+from hal_core.integrations.torch.compiler.aten import TABLE, Row
 from hal_core.integrations.torch.compiler.aten.shapes import blank
 from hal_core.integrations.torch.compiler.cutting import Cut, example, example_arguments
+from hal_core.integrations.torch.placement import DTYPES
 
 _HALVES = (torch.float16, torch.bfloat16)
 

@@ -17,7 +17,7 @@ from hal_core.graph.function import jit_with
 from hal_core.integrations.torch.compiler import memory, parts, private, sizes, weights
 from hal_core.integrations.torch.compiler.cutting import Cut, example
 from hal_core.integrations.torch.compiler.explaining import WATCHERS
-from hal_core.integrations.torch.placement import _hal_device, _launch_stream, _torch_names
+from hal_core.integrations.torch.placement import _hal_device, _launch_stream, _lend, _torch_names
 
 
 @dataclass(frozen=True)
@@ -216,7 +216,7 @@ class CompiledGraph:
             return memory.number_on(device)
         if self._is_native:
             is_written = any(private.writes(user.target) for user in node.users)
-            return memory.lender(device, is_written)
+            return functools.partial(_lend, is_written=is_written)
         if node in self._weights:
             return functools.partial(weights.uploaded_weight, device)
         if self._role.is_backward:
@@ -236,7 +236,6 @@ class CompiledGraph:
             (self._number[x], self._importer(x)) for x in part.inputs if x not in self._in_hal
         ]
         targets = [(self._number[node], self._allocator(node)) for node in part.written]
-        lend = memory.lender(self._device, is_written=True)
         tensors = [self._number[node] for node in (*part.inputs, *part.written)]
         returned = [self._number[node] for node in part.returned]
         numbers = sizes.evaluator(part.numbers)
@@ -247,7 +246,7 @@ class CompiledGraph:
                 ours[number] = imported(theirs[number])
             for number, allocate in targets:
                 theirs[number] = allocate(call)
-                ours[number] = lend(theirs[number])
+                ours[number] = _lend(theirs[number])
             arguments = *[ours[number] for number in tensors], *numbers(call.symbols)
             for number, result in zip(returned, function(*arguments), strict=True):
                 ours[number] = result
@@ -291,7 +290,7 @@ class CompiledGraph:
             key = repr(code.slots), code[1:], *part.constants
             if key not in shared:
                 tensors = (given[x] if x in given else example(x) for x in part.constants)
-                constants = [memory.constant(tensor, self._device) for tensor in tensors]
+                constants = [memory.constant(tensor) for tensor in tensors]
                 trace = functools.partial(parts.trace, code, part.labels, constants)
                 shared[key] = jit_with(packed, trace)
             functions.append(shared[key])

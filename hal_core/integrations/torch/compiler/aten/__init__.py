@@ -8,6 +8,6 @@ from hal_core.integrations.torch.compiler.aten import (  # noqa: F401
     reductions,
     shapes,
 )
-from hal_core.integrations.torch.compiler.aten.table import DTYPES, TABLE, Row
+from hal_core.integrations.torch.compiler.aten.table import TABLE, Row
 
-__all__ = ["DTYPES", "TABLE", "Row"]
+__all__ = ["TABLE", "Row"]

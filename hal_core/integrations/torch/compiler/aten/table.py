@@ -8,18 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-import numpy as np
 import torch
 
 import hal_core as hal
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
-DTYPES: dict[torch.dtype, np.dtype[Any]] = {
-    **{getattr(torch, name): np.dtype(name) for name in _NAMES.split()},
-    torch.bfloat16: np.dtype(hal.bfloat16),
-}
 
 
 @dataclass(frozen=True, eq=False)
