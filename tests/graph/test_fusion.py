@@ -117,6 +117,40 @@ def test_repeated_key_heads_are_not_copied(draw):
     assert steps(function, *arguments) == ["attention"]
 
 
+EARLIER = np.tri(4, 6, dtype=bool)
+
+
+@pytest.mark.parametrize(
+    ("mask", "causal", "has_mask", "diagonal"),
+    [
+        (np.ones((2, 1, 4, 1), bool), False, False, None),
+        (np.zeros(6, "f4"), "bottom_right", False, 2),
+        (EARLIER, False, False, 0),
+        (np.where(EARLIER, 0, np.finfo("f4").min).astype("f4"), False, False, 0),
+        (np.where(EARLIER, 0, -3).astype("f4"), False, True, None),
+        (np.stack([EARLIER, np.tri(4, 6, 1, bool)]), False, True, None),
+        (EARLIER[:1], False, True, None),
+        (EARLIER, "bottom_right", True, 2),
+    ],
+)
+def test_a_constant_mask_goes_if_attention_can_do_without(
+    sim, draw, monkeypatch, mask, causal, has_mask, diagonal
+):
+    def function(q, k):
+        return hal.attention(q, k, k, sim.tensor(mask), causal=causal)
+
+    def spy(name, form, *rest, **others):
+        if name == "attention":
+            planned.append((form.problem.mask is not None, form.problem.diagonal))
+        return prepare(name, form, *rest, **others)
+
+    arguments, planned, prepare = (draw(2, 2, 4, 8), draw(2, 2, 6, 8)), [], choice.prepare
+    monkeypatch.setattr(choice, "prepare", spy)
+    hal.jit(function).explain(*arguments)
+    assert planned == [(has_mask, diagonal)]
+    assert steps(function, *arguments) == ["attention"]
+
+
 def test_a_dense_block_writes_into_one_concatenation(draw):
     weights = [draw(4, 4 * n, 3, 3) for n in (1, 1, 2, 3)]
     mean, spread = draw(4, 1, 1), draw(4, 1, 1)

@@ -15,6 +15,7 @@ from hal_core.graph.passes.copies import skip_copies
 from hal_core.graph.passes.epilogues import fuse_epilogues
 from hal_core.graph.passes.integers import find_integer_work
 from hal_core.graph.passes.maps import fuse_maps
+from hal_core.graph.passes.masks import drop_plain_masks
 from hal_core.graph.passes.neighbours import merge_neighbours
 from hal_core.graph.passes.norms import find_norms
 from hal_core.graph.passes.patches import cut_patches
@@ -33,6 +34,7 @@ _WITHOUT_MAPS: Sequence[Pass] = (
     cut_patches,
     find_norms,
     find_attention,
+    drop_plain_masks,
     find_activations,
     fold_scales,
     fuse_epilogues,

@@ -14,7 +14,7 @@ from hal_core.graph.passes.matching import factor_of, operands_of
 from hal_core.graph.strides import Sizes, plain
 
 _HIDES = -1e9  # A score that is replaced by this has no weight beside any that is not.
-_SWAMPS = -1e30  # Adding this to a score leaves nothing of the score, as putting it there does.
+SWAMPS = -1e30  # Adding this to a score leaves nothing of the score, as putting it there does.
 
 _Mask = tuple[Use, Any, Any]
 """An addend with None twice; or a condition with what it picks, of which None is the score."""
@@ -98,7 +98,7 @@ def _recognise(graph: Graph, node: Node) -> bool:
     product, scale = found
     # A lone fill may be lowered until it swamps, but beside other masks its size counts.
     fills = [x.value for mask in masks for x in mask[1:] if x]
-    if product.options != node.options or (len(masks) > 1 and any(x > _SWAMPS for x in fills)):
+    if product.options != node.options or (len(masks) > 1 and any(x > SWAMPS for x in fills)):
         return False
     shapes = [softmax.whole.shape, product.whole.shape, *(mask[0].shape for mask in masks)]
     frame = max([(1, *shapes[0][-2:]), *shapes], key=lambda shape: (math.prod(shape), len(shape)))
@@ -142,7 +142,7 @@ def _merged(graph: Graph, masks: list[_Mask], node: Node) -> Use | None:
         if fills == [None, None]:
             total = graph.map("add", [total, mask], layout, node)
         else:
-            picks = (Number.of(min(x.value, _SWAMPS), x.dtype) if x else total for x in fills)
+            picks = (Number.of(min(x.value, SWAMPS), x.dtype) if x else total for x in fills)
             total = graph.map("where", [mask, *picks], layout, node)
     return total  # type: ignore[no-any-return]
 
