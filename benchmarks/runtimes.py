@@ -91,10 +91,9 @@ def eager_in_float32(job: Job) -> list[Any]:
     return _on_host(module.float()(*(x.float() if x.is_floating_point() else x for x in inputs)))
 
 
-def _compiled(job: Job, **how: Any) -> Run:
+def _compiled(module: Any, inputs: list[Any], **how: Any) -> Run:
     import torch
 
-    module, inputs = _in_torch(job)
     compiled = torch.compile(module, dynamic=False, fullgraph=True, **how)
     return lambda: _on_host(compiled(*inputs))
 
@@ -103,11 +102,22 @@ def torch_compile(job: Job) -> Run:
     from torch._inductor import config
 
     config.freezing = True
-    return _compiled(job, mode="reduce-overhead")
+    module, inputs = _in_torch(job)
+    if job.name == "vit":
+        _make_no_mask(module.model)
+    return _compiled(module, inputs, mode="reduce-overhead")
+
+
+def _make_no_mask(model: Any) -> None:
+    """Traced, transformers makes a mask that hides nothing, which rules out the best kernels."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register("unmasked", AttentionInterface()["sdpa"])  # It has no mask maker.
+    model.config._attn_implementation = "unmasked"
 
 
 def hal_compile(job: Job) -> Run:
-    return _compiled(job, backend="hal", options={"freeze": True})
+    return _compiled(*_in_torch(job), backend="hal", options={"freeze": True})
 
 
 RUNTIMES = {
