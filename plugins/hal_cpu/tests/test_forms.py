@@ -13,6 +13,7 @@ from hal_core.contract import reference
 from hal_core.ops.mapping import mapper
 from hal_cpu.jit import cache, compiler, forms
 from hal_cpu.kernels.microkernel import microkernel
+from hal_cpu.kernels.numbers import lanes_of
 
 RANDOM = np.random.default_rng(0)
 
@@ -52,6 +53,8 @@ def geometry(stride=1, padding=1, groups=1):
         ("winograd", 32, 64, False, geometry()),
         ("depthwise", 70, 70, True, geometry(groups=70)),
         ("depthwise", 70, 70, True, geometry(stride=3, groups=70)),
+        ("narrow_groups", 70, 70, True, geometry(groups=35)),
+        ("narrow_groups", 76, 76, True, geometry(stride=2, groups=19)),
     ],
 )
 def test_forward_convolution_matches_the_reference(
@@ -65,6 +68,20 @@ def test_forward_convolution_matches_the_reference(
     with hal.options(entry=f"cpu:{entry}"):
         y = hal.conv(x, w, bias, **epilogue, **settings)
     check(y, reference.conv(x, w, bias, **epilogue, **settings))
+
+
+@pytest.mark.parametrize("form", FAMILIES.values(), ids=FAMILIES)
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_narrow_groups_keep_nan_to_themselves(open_form, form, dtype):
+    open_form(form)
+    group = min(lanes_of(form, dtype), 8)
+    x = draw(1, 5 * group, 4, 9, dtype=dtype, channels_last=True)
+    w = draw(5 * group, group, 3, 3, dtype=dtype)
+    expected = reference.conv(x, w, **geometry(groups=5))
+    x[:, -1], expected[:, -group:] = np.nan, np.nan
+    with hal.options(entry="cpu:narrow_groups"):
+        y = hal.conv(x, w, **geometry(groups=5)).numpy()
+    np.testing.assert_allclose(y, expected, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize(("entry", "groups"), [("gemm", 1), ("winograd", 1), ("depthwise", 64)])

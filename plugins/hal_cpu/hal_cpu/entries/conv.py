@@ -60,14 +60,20 @@ def correlation_entries(
             rank=LAST_RESORT,
         ),
     ]
+
+    def by_channel(name: str) -> Entry:
+        packed = work._replace(w=depthwise.taps_by_channel(work.w, BUFFERS[1]))
+        run, packing = (
+            partial(build, packed, depthwise.correlate),
+            depthwise.packing(machine, work.w),
+        )
+        return Entry(name=name, build=run, rank=_SPECIAL, packing=packing)
+
+    if not backward and depthwise.has_narrow_groups(machine, work):
+        found.append(by_channel("narrow_groups"))
     if depthwise.is_depthwise(work):
         if depthwise.has_dense_channels(work):
-            packed = work._replace(w=depthwise.taps_by_channel(work.w, BUFFERS[1]))
-            run, packing = (
-                partial(build, packed, depthwise.correlate),
-                depthwise.packing(machine, work.w),
-            )
-            found.append(Entry(name="depthwise", build=run, rank=_SPECIAL, packing=packing))
+            found.append(by_channel("depthwise"))
     elif not backward and work.y.strides[2] == 1 and work.y.shape[2] > 1:
         found += _packed_entries(machine, work, constant_weights)
     if winograd.applies(machine, work):

@@ -1,4 +1,4 @@
-"""Depthwise convolution in all three directions, for images whose channels are dense."""
+"""Depthwise convolution in all three directions, and narrow groups forward, on dense channels."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from hal_cpu.kernels.depthwise_sliding import Sliding, depthwise_sliding
 from hal_cpu.kernels.numbers import lanes_of, working_element
 from hal_cpu.programs import BUFFERS, NOWHERE, WORKSPACE, Place, Program, Step, kernel_step
 
+_NARROW_GROUPS = 2, 4, 8  # The matrix product is as fast for wider ones.
 _MOST_TAPS_IN_REGISTERS = 7
 _MOST_SLIDING_LINES = 64
 _SPARSEST_PIXELS = 4
@@ -31,18 +32,29 @@ _CHANNEL_BLOCK = 32
 
 def is_depthwise(work: Correlation) -> bool:
     """Say whether each of several channels is filtered on its own, with a window that fits."""
-    fits = math.prod(work.w.shape[3:]) * tap_words(1) <= TABLE_WORDS
-    return work.groups > 1 and work.w.shape[1:3] == (1, 1) and fits
+    return work.groups > 1 and work.w.shape[1:3] == (1, 1) and _fits(work)
+
+
+def has_narrow_groups(machine: Machine, work: Correlation) -> bool:
+    """Say whether groups map a few channels to as many, and a vector holds whole groups."""
+    groups, filters, group = work.w.shape[:3]
+    is_narrow = group in _NARROW_GROUPS and filters == group <= lanes_of(machine.form, work.x.dtype)
+    return groups > 1 and is_narrow and _fits(work) and has_dense_channels(work)
+
+
+def _fits(work: Correlation) -> bool:
+    return math.prod(work.w.shape[3:]) * tap_words(1) <= TABLE_WORDS
 
 
 def has_dense_channels(work: Correlation) -> bool:
     """Say whether vectors can run along the channels of all its images."""
-    return all(image.is_dense_along(1) for image in (work.x, work.y, work.residual) if image)
+    images = filter(None, (work.x, work.y, work.residual))
+    return all(image.is_dense_along(2) and image.strides[1] == image.shape[2] for image in images)
 
 
 def taps_by_channel(weights: Strided, place: Place) -> Strided:
     """Return weights of this shape in their working type, with the channels innermost."""
-    strides = dense_strides(weights.shape, (1, 2, *SPATIAL, 0))
+    strides = dense_strides(weights.shape, (*SPATIAL, 2, 0, 1))
     return Strided(place, working_element(weights.dtype).name, weights.shape, strides)
 
 
@@ -58,7 +70,7 @@ def packing(machine: Machine, weights: Strided) -> Packing:
 
 def correlate(machine: Machine, work: Correlation) -> list[Step]:
     """Return the step of a correlation whose weights are packed."""
-    channels, dtype = work.groups, work.x.dtype
+    channels, group, dtype = _channels(work), work.w.shape[2], work.x.dtype
     lanes = min(lanes_of(machine.form, dtype), 1 << channels.bit_length() - 1)
     run, width = _choose_run(work), work.y.shape[5]
     units = work.y.size // (channels * width) * ceil_div(width, run)
@@ -66,7 +78,7 @@ def correlate(machine: Machine, work: Correlation) -> list[Step]:
     taps = math.prod(work.w.shape[3:])
     can_slide = _can_slide(work)
     lines = taps // work.w.shape[5] if can_slide else taps
-    cycles = ceil_div(block, lanes) * run * (taps / 2 + 2) + lines * _LINE_CYCLES
+    cycles = ceil_div(block, lanes) * run * (taps * group / 2 + 2) + lines * _LINE_CYCLES
     blocks = ceil_div(channels, block)
     parts = ceil_div(units, machine.units_per_tile(units * blocks, cycles))
     if parts > 1 and blocks == 1:
@@ -80,7 +92,9 @@ def correlate(machine: Machine, work: Correlation) -> list[Step]:
         zeros = work.x.zeros(sliding.inputs * sliding.x_pixel)
     else:
         bias_dtype = work.bias.dtype if work.bias else dtype
-        code = kernel(machine.form, depthwise, dtype, bias_dtype, work.activation, lanes, run)
+        code = kernel(
+            machine.form, depthwise, dtype, bias_dtype, work.activation, lanes, run, group
+        )
         zeros = work.x.zeros(channels)
     plan = plan._replace(zeros=zeros.buffer_info()[0])
     operands = (work.x, work.w, work.bias, work.residual, work.y)
@@ -115,9 +129,13 @@ def _most_parts(machine: Machine) -> int:
     return 1 << (machine.threads * tuning.TILES_PER_THREAD - 1).bit_length()
 
 
+def _channels(work: Correlation) -> int:
+    return math.prod(work.w.shape[:2])
+
+
 def _block_channels(machine: Machine, work: Correlation) -> int:
     """Split the channels only where there are too few pixels for the threads."""
-    pixels, channels = work.y.size // work.groups, work.groups
+    pixels, channels = work.y.size // _channels(work), _channels(work)
     blocks = 1 if pixels >= machine.threads * tuning.OWN_PIXELS else machine.threads
     return min(pad_up(ceil_div(channels, blocks), _CHANNEL_BLOCK), channels)
 
@@ -125,7 +143,8 @@ def _block_channels(machine: Machine, work: Correlation) -> int:
 def _can_slide(work: Correlation) -> bool:
     """Say whether the sliding kernel takes it. Its line of zeros has the pixels' gaps too."""
     return (
-        1 < work.w.shape[5] <= _MOST_TAPS_IN_REGISTERS
+        is_depthwise(work)
+        and 1 < work.w.shape[5] <= _MOST_TAPS_IN_REGISTERS
         and work.stride[2] <= 2
         and work.dilation[2] == 1
         and math.prod(work.w.shape[3:5]) <= _MOST_SLIDING_LINES
@@ -168,5 +187,5 @@ def _choose_run(work: Correlation) -> int:
 def _plan(work: Correlation, block: int, units: int, parts: int) -> Depthwise:
     tap_strides = work.w.strides[3:]
     return Depthwise(
-        work.slides, *work.image_strides, tap_strides, work.groups, block, units, parts
+        work.slides, *work.image_strides, tap_strides, _channels(work), block, units, parts
     )

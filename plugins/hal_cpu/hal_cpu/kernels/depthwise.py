@@ -1,4 +1,4 @@
-"""Convolution with one channel in each group, with vectors along dense channels."""
+"""Convolution with one channel in each group, or a few, with vectors along dense channels."""
 
 from __future__ import annotations
 
@@ -56,11 +56,18 @@ def tile_range(code: Code, plan: Depthwise) -> tuple[Value, Value, Value, Value,
 
 
 def depthwise(
-    module: Module, dtype: str, bias_dtype: str, activation: str | None, lanes: int, run: int
+    module: Module,
+    dtype: str,
+    bias_dtype: str,
+    activation: str | None,
+    lanes: int,
+    run: int,
+    group: int,
 ) -> None:
     """Emit the task for operands (x, packed weights, bias, residual, y), of any geometry.
 
-    A run of neighbouring outputs is summed at once.
+    A run of neighbouring outputs is summed at once. `group` channels make as many outputs, and
+    a vector holds whole groups.
     """
     kind, working = element(dtype), working_element(dtype)
     with module.function("main", 4) as code:
@@ -97,10 +104,14 @@ def depthwise(
                     start.value = read(code, bias + channel, lanes)
                 sums = [code.variable(start.value) for _ in range(run)]
                 with code.loop(used, step=tap_words(run)) as tap:
-                    weight = (code.pointer(table[tap + run], working) + channel).load(lanes)
+                    first_weight = code.pointer(table[tap + run], working) + channel
+                    weights = [(first_weight + plan.channels * n).load(lanes) for n in range(group)]
                     for index, total in enumerate(sums):
-                        value = read(code, code.pointer(table[tap + index], kind) + channel, lanes)
-                        total.value = value.fma(weight, total.value)
+                        place = code.pointer(table[tap + index], kind) + channel
+                        for value, weight in zip(
+                            _members(code, place, lanes, group), weights, strict=True
+                        ):
+                            total.value = value.fma(weight, total.value)
                 with code.when(residual.address.ne(0)):
                     for index, total in enumerate(sums):
                         place = addend + channel + plan.residual.spatial[2] * index
@@ -108,6 +119,14 @@ def depthwise(
                 for index, total in enumerate(sums):
                     place = target + channel + plan.y.spatial[2] * index
                     write(code, place, activate(total.value, activation))
+
+
+def _members(code: Code, place: Pointer, lanes: int, group: int) -> list[Value]:
+    """Return a vector for each member of a group, in which each lane has its own group's."""
+    if group == lanes:  # A load spreads a number at no cost.
+        return [read(code, place + member).splat(lanes) for member in range(group)]
+    value, firsts = read(code, place, lanes), [lane - lane % group for lane in range(lanes)]
+    return [value.shuffle(value, [first + member for first in firsts]) for member in range(group)]
 
 
 def _list_taps(
