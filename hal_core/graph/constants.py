@@ -18,6 +18,7 @@ from hal_core.contract._arrays import Array, DType, as_dtype
 from hal_core.contract._recovery import new_lock
 from hal_core.contract.specs import alignment_of, memory_order
 from hal_core.graph.calls import calls_of, number_view, plan
+from hal_core.graph.mapped import borrowed
 from hal_core.graph.nodes import INDEXING, Node, Number, Use
 from hal_core.planning.layers import pack
 from hal_core.planning.plans import Packer
@@ -170,6 +171,7 @@ def _compute(node: Node, known: dict[Node, View]) -> View:
     if node.kind == "tensor":
         return source[0]  # type: ignore[no-any-return]
     if node.kind == "array":
+        source = borrowed(source)
         if not source.flags.writeable and _is_usable_there(device, source, node.dtype):
             return foreign.adopt_array(source, "tensor: the array")
         return assigning.from_array(source, node.dtype, stream)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import mmap
 import os
@@ -13,6 +14,7 @@ import onnx
 from google.protobuf.message import Error as ProtobufError  # type: ignore[import-untyped, unused-ignore]
 
 import hal_core as hal
+from hal_core.integrations.onnx import large_files
 from hal_core.integrations.onnx.graph import BAD_DATA, Array, DType, words
 
 Model: TypeAlias = onnx.ModelProto | str | os.PathLike[str]
@@ -20,6 +22,7 @@ Model: TypeAlias = onnx.ModelProto | str | os.PathLike[str]
 LARGEST_FILE = 2**31 - 1
 """Protobuf's own limit. Weights in other files do not count."""
 
+_LARGE_FILE = 16 << 20
 _TYPES = {
     getattr(onnx.TensorProto, name.upper()): np.dtype(name)
     for name in words("bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 double")
@@ -37,13 +40,22 @@ def load(model: Model) -> tuple[onnx.ModelProto, Weights]:
     path = Path(model)
     try:
         if (size := path.stat().st_size) <= LARGEST_FILE:
-            return onnx.load(path, load_external_data=False), Weights(path.parent)
+            return _from_file(path, size)
     except (OSError, ProtobufError, onnx.parser.ParseError, *BAD_DATA) as error:
         raise hal.ArgumentError(f"{path} cannot be read as ONNX: {error}") from None
     raise hal.UnsupportedError(
         f"{path} has {size} bytes, but the limit is {LARGEST_FILE}. Save its weights as external "
         "data."
     )
+
+
+def _from_file(path: Path, size: int) -> tuple[onnx.ModelProto, Weights]:
+    form = onnx.serialization.registry.get_format_from_file_extension(path.suffix)
+    if size >= _LARGE_FILE and form in (None, "protobuf"):
+        with contextlib.suppress(OSError):  # There may be no room for a temporary file.
+            model, moved = large_files.read_moving_weights(path)
+            return model, Weights(path.parent, moved)
+    return onnx.load(path, load_external_data=False), Weights(path.parent)
 
 
 def element_type(code: int) -> DType:
@@ -61,8 +73,8 @@ def element_type(code: int) -> DType:
 class Weights:
     """Reads tensors as read-only arrays. Those in files of their own are mapped, not copied."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, moved: mmap.mmap | None = None) -> None:
+        self._folder, self._moved = folder, moved
         self._files: dict[str, mmap.mmap] = {}
 
     def read(self, tensor: onnx.TensorProto) -> Array:
@@ -83,6 +95,8 @@ class Weights:
 
     def _mapped(self, where: dict[str, Any], dtype: DType, count: int) -> Array:
         location, offset = where.get("location", ""), int(where.get("offset", 0))
+        if self._moved and location == large_files.LOCATION:
+            return np.frombuffer(memoryview(self._moved)[offset:][: int(where["length"])], dtype)
         # Links are followed, since Hugging Face's cache is made of them.
         relative = Path(os.path.normpath(location))
         if relative.anchor or ".." in relative.parts:
