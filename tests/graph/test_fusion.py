@@ -166,6 +166,22 @@ def test_a_dense_block_writes_into_one_concatenation(draw):
     assert steps(function, draw(2, 4, 5, 5), tolerance=1e-4) == expected
 
 
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+@pytest.mark.parametrize(
+    ("channels", "settings", "is_folded"),
+    [(0, {}, True), (1, {}, False), (0, {"value": 2}, False), (0, {"mode": "reflect"}, False)],
+)
+def test_zeros_round_an_image_are_the_convolutions_own(draw, layout, channels, settings, is_folded):
+    order = (0, 1, 2, 3) if layout == "channels_first" else (0, 2, 3, 1)
+    widths = [[(0, 0), (channels, 0), (0, 1), (2, 1)][axis] for axis in order]
+    x, w = (draw(*np.take(shape, order)) for shape in [(2, 4, 6, 5), (3, 4 + channels, 3, 3)])
+
+    def function(x):
+        return hal.conv(hal.pad(x, widths, **settings), w, stride=2, padding="same", layout=layout)
+
+    assert ("pad" not in steps(function, x)) == is_folded
+
+
 @pytest.mark.parametrize(("stride", "entry"), [(8, "linear"), (7, "conv")])
 def test_windows_that_tile_an_image_are_rows_of_a_product(draw, stride, entry):
     w, bias, x = draw(5, 3, 8, 8), draw(5), draw(2, 3, 17, 24)

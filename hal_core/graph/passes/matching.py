@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+from hal_core.contract import Call
 from hal_core.contract._arrays import is_float
+from hal_core.contract.operations.conv import Shapes
 from hal_core.graph.graph import layout_as
 from hal_core.graph.nodes import Node, Number, Use
 from hal_core.runtime.tensors.layout import Layout
@@ -81,6 +83,12 @@ def changed(node: Node, layout: Layout, inputs: dict[int, Any], **parameters: An
     other = Node(node.kind, layout, operands, node.operation, node.parameters | parameters)
     other.options = node.options
     return other
+
+
+def conv_shapes(node: Node) -> Shapes:
+    """Return a convolution's geometry, however its arguments spell it."""
+    geometry = {name: value for name, value in node.parameters.items() if name != "activation"}
+    return Shapes(Call("conv"), node.inputs[0].shape, node.inputs[1].shape, **geometry)
 
 
 def channel_axis(node: Node) -> int:

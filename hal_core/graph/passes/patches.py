@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 
-from hal_core.contract import Call
-from hal_core.contract.operations.conv import Shapes
 from hal_core.contract.operations.linear import LINEAR
 from hal_core.graph.graph import Graph, layout_as, layout_for
 from hal_core.graph.nodes import Node, Use
+from hal_core.graph.passes.matching import conv_shapes
 from hal_core.graph.strides import laid_out, plain
 
 _FEW_CHANNELS = 8  # With fewer, no convolution's kernel has whole vectors to load.
@@ -29,9 +28,7 @@ def cut_patches(graph: Graph) -> bool:
 
 
 def _tiles(node: Node) -> bool:
-    x, w = node.inputs[:2]
-    geometry = {name: value for name, value in node.parameters.items() if name != "activation"}
-    shapes = Shapes(Call("conv"), x.shape, w.shape, **geometry)
+    w, shapes = node.inputs[1], conv_shapes(node)
     stride, padding, dilation, _ = shapes.geometry
     is_plain = shapes.groups == 1 and not shapes.flip and set(dilation) == {1}
     return is_plain and stride == w.shape[2:] and not any(map(any, padding))
