@@ -16,6 +16,7 @@ import hal_core as hal
 from hal_core.integrations.torch.compiler import cutting, private
 from hal_core.integrations.torch.compiler.aten import TABLE
 from hal_core.integrations.torch.compiler.decompositions import decompositions
+from hal_core.integrations.torch.compiler.resizing import keep_resizes
 from hal_core.integrations.torch.compiler.running import CompiledGraph, Role, is_native
 from hal_core.integrations.torch.placement import _hal_device
 
@@ -59,6 +60,7 @@ def backend(
         # Elsewhere torch writes the new values to its own tensors.
         keep_inference_input_mutations=compiler.is_native,
     )
+    keep_resizes(module)
     # A fused kernel draws its own random numbers, which nothing else can draw again.
     drops = any(map(_drops_attention, module.graph.nodes))
     with attention.sdpa_kernel(attention.SDPBackend.MATH) if drops else contextlib.nullcontext():

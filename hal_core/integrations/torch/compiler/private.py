@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
@@ -11,6 +11,7 @@ from torch._dynamo.backends.common import aot_autograd as aot_autograd
 from torch._functorch import config, partitioners
 from torch._guards import TracingContext, detect_fake_mode
 from torch._ops import HigherOrderOperator as HigherOrderOperator, OpOverload as OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._sympy.printers import PythonPrinter
 
 _PRINTER = PythonPrinter()
@@ -100,6 +101,11 @@ def has_tangents(values: Iterable[Any]) -> bool:
     return forward._current_level >= 0 and any(
         isinstance(x, torch.Tensor) and forward.unpack_dual(x).tangent is not None for x in values
     )
+
+
+def is_plain_example(value: Any) -> TypeGuard[torch.Tensor]:
+    """Say whether Dynamo's example is no subclass, and no wrapper such as `vmap` makes."""
+    return type(value) is FakeTensor
 
 
 def source_of(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> str:

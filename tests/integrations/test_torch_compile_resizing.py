@@ -1,0 +1,74 @@
+"""`interpolate` under `torch.compile` is one step, unless a derivative is needed."""
+
+import functools
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.testing import assert_close
+
+from hal_core.integrations.torch import explain
+from hal_core.integrations.torch.compiler.resizing import _resize
+
+pytestmark = pytest.mark.long
+
+
+def compiled(function, **how):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    return torch.compile(function, backend="hal", options={"strict": True}, **how)
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "is_whole"),
+    [
+        ((2, 3, 5, 7), {"scale_factor": 2}, True),
+        ((2, 3, 5, 7), {"size": (9, 4), "mode": "bilinear"}, True),
+        ((2, 3, 5, 7), {"scale_factor": (1.5, 0.7), "mode": "bicubic"}, True),
+        ((2, 3, 5), {"scale_factor": 1.5, "mode": "linear", "recompute_scale_factor": True}, True),
+        ((1, 2, 3, 4, 5), {"size": 6, "mode": "trilinear", "align_corners": True}, True),
+        ((2, 3, 5, 7), {"size": (9, 4), "mode": "nearest-exact"}, False),
+    ],
+)
+def test_it_gives_eagers_values_and_strides(device, shape, settings, is_whole):
+    plain = functools.partial(functional.interpolate, **settings)
+    function = compiled(lambda x: plain(x))
+    x = torch.randn(shape, device=device).movedim(1, -1).contiguous().movedim(-1, 1)
+    assert_close(function(x), plain(x), check_stride=x.ndim == 4)
+    assert (explain(function, x).steps[0].operations == ("resize",)) == is_whole
+
+
+def test_torch_can_run_the_operator_too():
+    x = torch.randn(1, 2, 3, 4)
+    y = functional.interpolate(x, scale_factor=1.5, mode="bilinear")
+    assert_close(_resize(x, y.shape, y.stride(), [1.5, 1.5], "bilinear", False), y)
+
+
+def enlarged(x):
+    return functional.interpolate(x.sin(), (2 * x.shape[2], 9), mode="bilinear").cos()
+
+
+def test_its_sizes_may_be_symbols():
+    function = compiled(enlarged, dynamic=True)
+    for height in (3, 5):
+        x = torch.randn(2, 4, height, 6)
+        assert_close(function(x), enlarged(x))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda x: torch.func.grad(lambda x: enlarged(x).sum())(x),
+        lambda x: torch.func.jvp(enlarged, (x,), (x * 2,)),
+        lambda x: torch.vmap(enlarged)(x[None]),
+    ],
+    ids=["grad", "jvp", "vmap"],
+)
+def test_transforms_see_through_it(transform):
+    function, x = compiled(transform, fullgraph=True), torch.randn(2, 4, 3, 6)
+    assert_close(function(x), transform(x))
+
+
+def test_gradients_flow_through_it():
+    function, x = compiled(enlarged), torch.randn(2, 4, 3, 6, requires_grad=True)
+    assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (function, enlarged)))
