@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import hal_core as hal
+from hal_core.integrations._sampling import grid_sample, tap_weight
 from hal_core.integrations.onnx.graph import Array, Node, Operator, Place
 from hal_core.integrations.onnx.namespaces import HOST, is_float, listed, rounded_once, widened
 
@@ -144,20 +144,12 @@ def _nearest(node: Node, axis: _Axis, points: Array) -> Any:
     return rounding(points).clip(0, axis.old - 1).astype(np.int64)
 
 
-def _weight(xp: Any, mode: str, distance: Any, a: Any) -> Any:
-    if mode == "linear":
-        return xp.maximum(1 - distance, 0)
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    far = (((distance - 5) * distance + 8) * distance - 4) * a
-    return xp.where(distance <= 1, near, xp.where(distance < 2, far, 0))
-
-
 def _filter(node: Node, axis: _Axis, points: Array) -> tuple[Any, Any]:
     """Return, for each tap, the element that each point takes and its weight."""
     squeeze = min(axis.scale, 1) if node["antialias"] else 1
     reach = math.ceil({"linear": 1, "cubic": 2}[_mode(node)] / squeeze)
     sources = np.floor(points) + np.arange(1 - reach, reach + 1)[:, None]
-    weights = _weight(HOST, _mode(node), abs(sources - points) * squeeze, node["cubic_coeff_a"])
+    weights = tap_weight(HOST, _mode(node), abs(sources - points) * squeeze, node["cubic_coeff_a"])
     inside = sources.clip(0, axis.old - 1)
     if node["exclude_outside"]:
         weights = np.where(inside == sources, weights, 0)
@@ -166,40 +158,8 @@ def _filter(node: Node, axis: _Axis, points: Array) -> tuple[Any, Any]:
 
 @rounded_once
 def _grid_sample(xp: Any, node: Node, x: Any, grid: Any) -> Any:
-    mode, sizes = node["mode"].removeprefix("bi"), x.shape[2:]
-    points = grid.reshape(grid.shape[0], 1, math.prod(grid.shape[1:-1]), len(sizes))
-    taps = [_grid_taps(xp, node, mode, points[..., -1 - n], size) for n, size in enumerate(sizes)]
-    flat, terms = x.reshape(*x.shape[:2], math.prod(sizes)), []
-    for corner in itertools.product(*taps):
-        index, weight = corner[0]
-        for size, (place, factor) in zip(sizes[1:], corner[1:], strict=True):
-            index, weight = index * size + place, weight * factor
-        terms.append(hal.take_along_axis(flat, index, 2) * weight)
-    y = xp.astype(functools.reduce(hal.add, terms), x.dtype)
-    return y.reshape(*x.shape[:2], *grid.shape[1:-1])
-
-
-def _grid_taps(xp: Any, node: Node, mode: str, points: Any, size: int) -> list[tuple[Any, Any]]:
-    low, span = (0, size - 1) if node["align_corners"] else (-0.5, size)
-
-    def brought_inside(places: Any) -> Any:
-        if node["padding_mode"] == "reflection" and span:
-            places = low + span - hal.abs((places - low) % (2 * span) - span)
-        return hal.clip(places, 0, size - 1)
-
-    points = (points + 1) * (span / 2) + low
-    if mode != "cubic" and node["padding_mode"] != "zeros":
-        points = brought_inside(points)
-    base = hal.round(points) if mode == "nearest" else hal.floor(points)
-    taps = []
-    for step in {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}[mode]:
-        places = base + step
-        inside = brought_inside(places)
-        weight = 1 if mode == "nearest" else _weight(xp, mode, hal.abs(places - points), -0.75)
-        if node["padding_mode"] == "zeros":
-            weight = hal.where(inside == places, weight, 0)
-        taps.append((hal.astype(inside, "int64"), weight))
-    return taps
+    settings = node["mode"].removeprefix("bi"), node["padding_mode"], node["align_corners"]
+    return xp.astype(grid_sample(x, grid, *settings), x.dtype)
 
 
 TABLE = {

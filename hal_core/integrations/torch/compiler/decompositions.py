@@ -20,7 +20,7 @@ _BORROWED = """
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
     _native_batch_norm_legit _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
     native_batch_norm batch_norm_backward addmv elu leaky_relu linalg_vector_norm fmax fmin
-    grid_sampler_2d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d round.decimals
+    upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d round.decimals
     adaptive_max_pool2d adaptive_max_pool3d permute_copy view_copy unbind.int new_empty_strided
 """
 _NORMS = "native_layer_norm native_group_norm"

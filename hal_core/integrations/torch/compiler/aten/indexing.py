@@ -10,6 +10,7 @@ import torch
 
 import hal_core as hal
 from hal_core import Device, Tensor
+from hal_core.integrations._sampling import grid_sample
 from hal_core.integrations.torch.compiler.aten.maps import as_element
 from hal_core.integrations.torch.compiler.aten.table import cast, row, widened, with_axis
 
@@ -74,6 +75,12 @@ def _scatter_reduce(
     counts = x.device.full(x.shape, int(include_self), x.dtype)
     counts = hal.maximum(_scattered(counts, axis, indices, 1, "add"), 1)
     return result // counts if x.dtype.kind in "iu" else result / counts
+
+
+@row("grid_sampler_2d grid_sampler_3d")
+def _grid_sampler(x: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool) -> Tensor:
+    names = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
+    return grid_sample(x, widened(grid), *names, aligned)
 
 
 def _is_mask(index: Any) -> bool:

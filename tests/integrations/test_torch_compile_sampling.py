@@ -1,4 +1,4 @@
-"""`interpolate` under `torch.compile` is one step, unless a derivative is needed."""
+"""`interpolate` and `grid_sample` under `torch.compile`."""
 
 import functools
 
@@ -72,3 +72,22 @@ def test_transforms_see_through_it(transform):
 def test_gradients_flow_through_it():
     function, x = compiled(enlarged), torch.randn(2, 4, 3, 6, requires_grad=True)
     assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (function, enlarged)))
+
+
+@pytest.mark.parametrize(
+    ("rank", "mode", "padding", "aligned"),
+    [
+        (2, "bilinear", "zeros", False),
+        (2, "bicubic", "reflection", True),
+        (2, "nearest", "border", False),
+        (3, "bilinear", "reflection", False),
+    ],
+)
+def test_grid_sample_gives_eagers_values(device, rank, mode, padding, aligned):
+    def plain(x, grid):
+        return functional.grid_sample(x, grid, mode, padding, aligned)
+
+    function = compiled(plain)
+    x = torch.randn(2, 3, *(4, 5, 6)[:rank], device=device)
+    grid = torch.randn(2, *(3, 7, 2)[:rank], rank, device=device)
+    assert_close(function(x, grid), plain(x, grid), atol=1e-5, rtol=1e-5)
