@@ -117,6 +117,23 @@ def test_repeated_key_heads_are_not_copied(draw):
     assert steps(function, *arguments) == ["attention"]
 
 
+@pytest.mark.parametrize(
+    ("groups", "inner_gain", "expected"),
+    [(3, 1, 1), (1, 1, 1), (6, 1, 1), (3, 2, 2), (4, 1, 2)],
+    ids=["groups", "one", "channels", "own gain", "astride channels"],
+)
+def test_a_group_norm_on_flattened_groups_is_one_step(sim, draw, groups, inner_gain, expected):
+    inner = sim.full(groups, inner_gain, "float32"), sim.zeros(groups)
+    gain, shift = draw(6, 1, 1), draw(6, 1, 1)
+
+    def function(x):
+        return (
+            hal.group_norm(x.reshape(2, groups, -1), groups, *inner).reshape(x.shape) * gain + shift
+        )
+
+    assert len(steps(function, draw(2, 6, 4, 5))) == expected
+
+
 EARLIER = np.tri(4, 6, dtype=bool)
 
 

@@ -13,6 +13,7 @@ from hal_core.graph.passes.activations import find_activations
 from hal_core.graph.passes.attention import find_attention
 from hal_core.graph.passes.copies import skip_copies
 from hal_core.graph.passes.epilogues import fuse_epilogues
+from hal_core.graph.passes.group_norms import restore_group_norms
 from hal_core.graph.passes.integers import find_integer_work
 from hal_core.graph.passes.maps import fuse_maps
 from hal_core.graph.passes.masks import drop_plain_masks
@@ -35,6 +36,7 @@ _WITHOUT_MAPS: Sequence[Pass] = (
     fold_padding,
     cut_patches,
     find_norms,
+    restore_group_norms,
     find_attention,
     drop_plain_masks,
     find_activations,

@@ -7,11 +7,10 @@ from typing import Any
 
 from hal_core.contract._promotion import computed_in
 from hal_core.contract.operations.attention import ATTENTION
-from hal_core.contract.specs import reshaped_strides
 from hal_core.graph.graph import Graph, layout_as, layout_for
 from hal_core.graph.nodes import Node, Number, Use
-from hal_core.graph.passes.matching import factor_of, operands_of
-from hal_core.graph.strides import Sizes, plain
+from hal_core.graph.passes.matching import factor_of, operands_of, reshaped
+from hal_core.graph.strides import Sizes
 
 _HIDES = -1e9  # A score that is replaced by this has no weight beside any that is not.
 SWAMPS = -1e30  # Adding this to a score leaves nothing of the score, as putting it there does.
@@ -35,12 +34,7 @@ def _is_reshape(use: Any) -> bool:
     """Say whether a view shows its node's matrices in order, whatever its batch axes."""
     if type(use) is not Use or use.node.is_constant or use.shape[-2:] != use.node.whole.shape[-2:]:
         return False
-    return use == use.node.whole or _reshaped(use.node.whole, use.shape) == use
-
-
-def _reshaped(use: Use, shape: Sizes) -> Use | None:
-    strides = reshaped_strides(layout_as(use).spec, shape) if use.size == math.prod(shape) else None
-    return None if strides is None else Use(use.node, shape, plain(shape, strides), use.offset)
+    return use == use.node.whole or reshaped(use.node.whole, use.shape) == use
 
 
 def _softmax_behind(use: Any) -> Node | None:
@@ -110,8 +104,8 @@ def _recognise(graph: Graph, node: Node) -> bool:
         while owner is product and (scaled := factor_of(x)):
             x, scale = scaled[0], scale * scaled[1]
         x = x.broadcast((*owner.whole.shape[:-2], *x.shape[-2:]))
-        operands.append(_reshaped(x, (*frame[:-2], *x.shape[-2:])))
-    masks = [(_reshaped(mask[0], frame), *mask[1:]) for mask in masks]  # type: ignore[misc]
+        operands.append(reshaped(x, (*frame[:-2], *x.shape[-2:])))
+    masks = [(reshaped(mask[0], frame), *mask[1:]) for mask in masks]  # type: ignore[misc]
     if None in (*operands, *(mask[0] for mask in masks)) or not (q.size and math.isfinite(scale)):
         return False
     q, k, v, y = operands
@@ -158,7 +152,7 @@ def _share_heads(node: Node) -> bool:
         *batch, heads, length, size = use.shape
         if repeats == 1 or heads % repeats:
             return False
-        split = _reshaped(use, (*batch, heads // repeats, repeats, length, size))
+        split = reshaped(use, (*batch, heads // repeats, repeats, length, size))
         source = split and split.through(source)
         if not source or source.strides[-3]:
             return False

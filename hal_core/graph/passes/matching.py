@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from hal_core.contract import Call
 from hal_core.contract._arrays import is_float
 from hal_core.contract.operations.conv import Shapes
+from hal_core.contract.specs import reshaped_strides
 from hal_core.graph.graph import layout_as
 from hal_core.graph.nodes import Node, Number, Use
+from hal_core.graph.strides import Sizes, plain
 from hal_core.runtime.tensors.layout import Layout
 
 
@@ -19,6 +22,12 @@ def operands_of(use: Any, *functions: str) -> list[Any]:
         return []
     operands = [use.through(operand) for operand in use.node.inputs]
     return [] if None in operands else operands
+
+
+def reshaped(use: Use, shape: Sizes) -> Use | None:
+    """Return a view in another shape, if that needs no copy."""
+    strides = reshaped_strides(layout_as(use).spec, shape) if use.size == math.prod(shape) else None
+    return None if strides is None else Use(use.node, shape, plain(shape, strides), use.offset)
 
 
 def with_number(operands: list[Any]) -> tuple[Use, float] | None:

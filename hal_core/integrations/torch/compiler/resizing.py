@@ -36,9 +36,9 @@ def _interpolate(
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
-) -> Tensor:
+) -> Any:
     settings = mode, align_corners, recompute_scale_factor, antialias
-    y: Tensor = functional.interpolate(input, size, scale_factor, *settings)  # For its layout.
+    y = functional.interpolate(input, size, scale_factor, *settings)  # For its layout.
     scales = [] if scale_factor is None or recompute_scale_factor else scale_factor
     scales = scales if isinstance(scales, Sequence) else [scales] * (y.ndim - 2)
     is_known = mode in _MODES and all(isinstance(scale, int | float) for scale in scales)
