@@ -22,15 +22,16 @@ def compiled(function, **how):
 @pytest.mark.parametrize(
     ("shape", "settings", "is_whole"),
     [
-        ((2, 3, 5, 7), {"scale_factor": 2}, True),
-        ((2, 3, 5, 7), {"size": (9, 4), "mode": "bilinear"}, True),
-        ((2, 3, 5, 7), {"scale_factor": (1.5, 0.7), "mode": "bicubic"}, True),
+        ((2, 16, 5, 7), {"scale_factor": 2}, True),
+        ((2, 16, 5, 7), {"size": (9, 4), "mode": "bilinear"}, True),
+        ((2, 16, 5, 7), {"scale_factor": (1.5, 0.7), "mode": "bicubic"}, True),
         ((2, 3, 5), {"scale_factor": 1.5, "mode": "linear", "recompute_scale_factor": True}, True),
         ((1, 2, 3, 4, 5), {"size": 6, "mode": "trilinear", "align_corners": True}, True),
-        ((2, 3, 5, 7), {"size": (9, 4), "mode": "nearest-exact"}, False),
+        ((2, 16, 5, 7), {"size": (9, 4), "mode": "nearest-exact"}, False),
     ],
 )
 def test_it_gives_eagers_values_and_strides(device, shape, settings, is_whole):
+    """With fewer than 16 channels on CUDA, torch itself traces other strides than it makes."""
     plain = functools.partial(functional.interpolate, **settings)
     function = compiled(lambda x: plain(x))
     x = torch.randn(shape, device=device).movedim(1, -1).contiguous().movedim(-1, 1)

@@ -96,7 +96,9 @@ class CudaStream(NativeStream):
         self.dlpack_stream = handle or _LEGACY_STREAM
         self.pointer = ctypes.c_void_p(handle)
         # One thread at a time uses a stream, so our launches can all be written to one place.
-        self.launch, self.launch_config, self.launch_extra = driver.launch_area()
+        self.launch, self.launch_config, self.launch_extra, self.launch_struct = (
+            driver.launch_area()
+        )
         self.cudnn_handle: ctypes.c_void_p | None = None
         self._owned = owned
         self._recorded: deque[CudaEvent] = deque(maxlen=_KEPT_EVENTS)

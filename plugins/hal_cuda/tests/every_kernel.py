@@ -140,6 +140,7 @@ if len(sys.argv) > 1:
 device = hal.device("cuda")
 convolutions((1, 7, 9, 136), 72, 3, np.float16, backward=True)
 convolutions((3, 47, 45, 24), 184, 1, hal.bfloat16)
+convolutions((1, 67, 65, 72), 160, 1, np.float16)
 convolutions((1, 7, 9, 44), 72, 3, np.float32)
 convolutions((3, 47, 45, 20), 104, 1, np.float32)
 convolutions((2, 21, 37, 3), 40, 5, np.float16, stride=2)

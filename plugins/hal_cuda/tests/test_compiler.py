@@ -16,6 +16,7 @@ from hal_cuda.entries import (
     conv_dots,
     conv_few_channels,
     conv_plain,
+    conv_streamed,
     conv_tiled,
     softmax,
 )
@@ -26,9 +27,11 @@ from hal_cuda.entries.map import map_kernel
 from hal_cuda.entries.matmul import plain_kernel
 from hal_cuda.entries.norm import norm_kernel
 from hal_cuda.entries.pool import pool_kernel
+from hal_cuda.entries.products import as_conv
 from hal_cuda.entries.reduce import reduce_kernels
 from hal_cuda.entries.scan import scan_kernels
 from hal_cuda.entries.scatter import scatter_kernel
+from hal_cuda.entries.vendor import FIRST_CHOICE
 
 
 @pytest.fixture
@@ -122,6 +125,8 @@ def kernels_for(capability):
         yield conv_tiled.tiled_kernel(gpu, conv(64), tiling)
         floats = conv(64, dtype="float32")
         yield conv_tiled.tiled_kernel(gpu, floats, tiling._replace(warp_groups=False))
+    if hopper:
+        yield conv_streamed.streamed_kernel(gpu, conv(64), conv_streamed.Shape(64, 128))
 
 
 def integer_kernels(capability):
@@ -174,6 +179,26 @@ def test_a_tiling_asks_for_no_more_blocks_than_the_cards_shared_memory_holds(kil
     gpu = SimpleNamespace(max_shared_bytes=kilobytes << 10)
     kernel = conv_tiled.tiled_kernel(gpu, conv(64), conv_tiled.Tiling(128, 64, 128, 3))
     assert (kernel.shared_bytes, kernel.settings["RESIDENT"]) == (72 << 10, blocks)
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "filters", "first"),
+    [
+        (12608, 768, 2304, "streamed_128x192"),
+        (4096, 4096, 4096, "streamed_128x128"),
+        (3152, 768, 768, "streamed_64x192"),
+        (1500, 1536, 384, "streamed_64x128"),
+        (50176, 128, 512, None),
+        (4096, 4096, 14336, None),
+    ],
+)
+def test_the_streamed_shape_that_measured_fastest_comes_first(rows, depth, filters, first):
+    gpu = SimpleNamespace(capability=(9, 0), multiprocessors=132)
+    x, w, y = (
+        spec(*shape, order=(0, 1)) for shape in [(rows, depth), (filters, depth), (rows, filters)]
+    )
+    entries = conv_streamed.entries(gpu, as_conv(contract.LinearProblem(x=x, w=w, y=y)))
+    assert [entry.name for entry in entries if entry.rank > FIRST_CHOICE] == [first] * bool(first)
 
 
 @pytest.fixture

@@ -262,6 +262,32 @@ def test_products_that_overlap_keep_their_buffers(gpu, dtype):
     assert seen >= {"tiled_64x64x6", "tiled_128x128x5", "tiled_128x256x4"}
 
 
+@pytest.mark.parametrize("dtype", ["float16", hal.bfloat16])
+@pytest.mark.parametrize(
+    ("rows", "depth", "filters"), [(5003, 1000, 1056), (70_001, 40, 160), (130, 520, 12_320)]
+)
+def test_streamed_products_take_ragged_sizes_and_ranges_of_columns(
+    gpu, dtype, rows, depth, filters
+):
+    if gpu.info.capability != (9, 0):
+        pytest.skip("needs the copy engine")
+    x, addend = (whole(rows, width + 16, dtype=dtype) for width in (depth, filters))
+    x[:, depth + 8 :] = np.nan  # The last slice of the depth must not take these.
+    w, bias = whole(filters, depth, dtype=dtype), whole(filters, dtype="float32")
+    expected = x[:, 8:-8].astype("f4") @ w.astype("f4").T + bias + addend[:, 8:-8].astype("f4")
+    args, room = (gpu.tensor(x)[:, 8:-8], gpu.tensor(w), gpu.tensor(bias)), gpu.tensor(addend)
+    options = {"residual": gpu.tensor(addend)[:, 8:-8], "activation": "relu", "out": room[:, 8:-8]}
+    names = [each.name for each in hal.plan(hal.linear, *args, **options).candidates]
+    names = [name for name in names if name.startswith("cuda:streamed") and "+" not in name]
+    assert names
+    addend[:, 8:-8] = expected.clip(0).astype(dtype)  # Sums of whole numbers are exact.
+    for name in names:
+        options["out"].copy_from(np.full(expected.shape, np.nan, dtype))
+        with hal.options(entry=name):
+            hal.linear(*args, **options)
+        assert np.array_equal(room.numpy(), addend), name
+
+
 @pytest.mark.parametrize(("taps", "stride", "width"), [(7, 1, 27), (5, 2, 16), (3, 2, 27)])
 def test_depthwise_windows_of_each_size(gpu, taps, stride, width):
     x, w = normal(3, 27, width, 24, dtype="float16"), normal(24, taps, taps, 1, dtype="float16")

@@ -117,16 +117,18 @@ def launch_attributes(values: dict[LaunchAttribute, int]) -> ctypes.Array[ctypes
     return ctypes.create_string_buffer(packed, _LAUNCH_ATTRIBUTE.size * len(LaunchAttribute))
 
 
-def launch_area() -> tuple[memoryview, Any, Any]:
-    """Return room for a launch, and cuLaunchKernelEx's `config` and `extra` that point into it.
+def launch_area() -> tuple[memoryview, Any, Any, Any]:
+    """Return room for a launch, and cuLaunchKernelEx's `config`, `extra` and `kernelParams`.
 
-    It holds a CUlaunchConfig, the size of the kernel's arguments, and then the arguments.
+    It holds a CUlaunchConfig, the size of the kernel's arguments, and then the arguments. For
+    `kernelParams`, those are a single parameter.
     """
     area = ctypes.create_string_buffer(LAUNCH_CONFIG.size + 8 + MOST_ARGUMENT_BYTES)
     size = ctypes.addressof(area) + LAUNCH_CONFIG.size
     extra = (ctypes.c_void_p * 5)(_Extra.BUFFER, size + 8, _Extra.BUFFER_SIZE, size, _Extra.END)
     # ctypes passes the result of `byref` on as it is, but converts anything else on each call.
-    return memoryview(area).cast("B"), ctypes.byref(area), ctypes.byref(extra)
+    single = ctypes.byref(ctypes.c_void_p(size + 8))
+    return memoryview(area).cast("B"), ctypes.byref(area), ctypes.byref(extra), single
 
 
 def error(function: str, status: int) -> HalError:

@@ -13,6 +13,7 @@ from hal_cuda.entries import (
     conv_few_channels,
     conv_plain,
     conv_pointwise,
+    conv_streamed,
     conv_tiled,
 )
 from hal_cuda.entries.geometry import widened_conv
@@ -31,6 +32,7 @@ def entries(context: CudaContext, problem: ConvProblem) -> Iterator[Entry]:
         yield from conv_depthwise.entries(context, problem)
         yield from conv_dots.entries(context, problem)
         yield from conv_few_channels.entries(context, problem)
+        yield from conv_streamed.entries(context, problem)
         yield from conv_tiled.entries(context, problem)
     yield from conv_cudnn.entries(context, problem)
     yield from conv_pointwise.entries(context, problem)

@@ -38,7 +38,7 @@ def entries(context: CudaContext, problem: Conv) -> Iterator[Entry]:
     x, w = problem.x, problem.w
     itemsize = x.dtype.itemsize
     if itemsize > 4 or not (
-        suits_fragments(context, problem) and _is_vectorised(x, WIDEST_ACCESS // itemsize)
+        suits_fragments(context, problem) and is_vectorised(x, WIDEST_ACCESS // itemsize)
     ):
         return
     geometry = (*x.shape[2:], *problem.stride, *problem.dilation, *sum(problem.padding, ()))
@@ -109,8 +109,8 @@ def suits_fragments(context: CudaContext, problem: Conv) -> bool:
     return (
         context.capability >= (8, 0)
         and problem.groups == 1
-        and _is_vectorised(problem.y)
-        and (problem.residual is None or _is_vectorised(problem.residual))
+        and is_vectorised(problem.y)
+        and (problem.residual is None or is_vectorised(problem.residual))
         and all(allows_vectors(spec, 0, _VECTOR) for spec in channel_factors(problem))
     )
 
@@ -174,5 +174,6 @@ def tiled_kernel(context: CudaContext, problem: Conv, tiling: Tiling) -> Kernel:
     )
 
 
-def _is_vectorised(spec: TensorSpec, width: int = _VECTOR) -> bool:
+def is_vectorised(spec: TensorSpec, width: int = _VECTOR) -> bool:
+    """Say whether pixels are evenly spaced, and their channels can be moved `width` at a time."""
     return pixel_step(spec) is not None and allows_vectors(spec, 1, width)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hal_core.contract import Activation, NumberSpec, Run, TensorSpec, UnsupportedError
 from hal_cuda import compiler
-from hal_cuda.bindings import driver
+from hal_cuda.bindings import driver, tensor_maps
 from hal_cuda.bindings.driver import LaunchAttribute
 from hal_cuda.modules import Function
 
@@ -111,6 +111,8 @@ class Kernel:
     """The members of the file's `Sizes`, in order: numbers, divisors and lists of them."""
     operands: Sequence[TensorSpec | None]
     """What it touches, to judge whether 32-bit offsets will do."""
+    maps: Sequence[tensor_maps.TensorMap] = ()
+    """Of the first operands. They come first, and the kernel takes all arguments as one struct."""
     blocks: int
     threads: int = 256
     shared_bytes: int = 0
@@ -139,7 +141,7 @@ class Kernel:
         slots = (
             [_slot(spec) for spec in self.operands] if pointers is None else [_ADDRESS] * pointers
         )
-        run = _launcher(function, config, slots, self.takes_workspace, sizes)
+        run = _launcher(function, config, slots, self.takes_workspace, sizes, self.maps)
         run.__dict__["kept_alive"] = function, attributes
         return run
 
@@ -188,13 +190,18 @@ def _slot(spec: TensorSpec | None) -> str:
 
 
 def _launcher(
-    function: Function, config: bytes, slots: Sequence[str], takes_workspace: bool, sizes: bytes
+    function: Function,
+    config: bytes,
+    slots: Sequence[str],
+    takes_workspace: bool,
+    sizes: bytes,
+    maps: Sequence[tensor_maps.TensorMap],
 ) -> Run:
     """Return a `run` that fills its stream's `launch_area`, and launches that."""
     count = len(slots) + takes_workspace
     before = config[:_STREAM_AT]
     after = config[_STREAM_AT + 8 :] + struct.pack("Q", 8 * count + len(sizes))
-    arguments = "".join(slots) + _ADDRESS * takes_workspace
+    arguments = f"{tensor_maps.NBYTES}s" * len(maps) + "".join(slots) + _ADDRESS * takes_workspace
     write = struct.Struct(f"{len(before)}sQ{len(after)}s{arguments}{len(sizes)}s").pack_into
     numbers = [place for place, slot in enumerate(slots) if slot != _ADDRESS]
     launch = driver.library().cuLaunchKernelEx
@@ -208,6 +215,14 @@ def _launcher(
             addresses.append(0 if workspace is None else workspace.address)
         write(stream.launch, 0, before, stream.handle, after, *addresses, sizes)
         if status := launch(stream.launch_config, handle, None, stream.launch_extra):
+            raise driver.error("cuLaunchKernelEx", status)
+
+    # As one parameter, which the driver places: a map's alignment would leave a gap in a buffer.
+    def run_with_maps(stream: Any, buffers: Sequence[Any], workspace: Any) -> None:
+        addresses = [0 if buffer is None else buffer.address for buffer in buffers]
+        encoded = map(tensor_maps.encoded, maps, addresses)
+        write(stream.launch, 0, before, stream.handle, after, *encoded, *addresses, sizes)
+        if status := launch(stream.launch_config, handle, stream.launch_struct, None):
             raise driver.error("cuLaunchKernelEx", status)
 
     # The two usual forms are written out, which saves a twentieth of a whole call.
@@ -226,6 +241,8 @@ def _launcher(
         if status := launch(stream.launch_config, handle, None, stream.launch_extra):
             raise driver.error("cuLaunchKernelEx", status)
 
+    if maps:
+        return run_with_maps
     return run if takes_workspace or numbers else {3: run_three, 5: run_five}.get(count, run)
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from hal_core.contract import Entry, LinearProblem, MatmulProblem, TensorSpec
-from hal_cuda.entries import conv_dots, conv_tiled, matmul_cublas
+from hal_cuda.entries import conv_dots, conv_streamed, conv_tiled, matmul_cublas
 from hal_cuda.entries.elementwise import with_epilogue
 from hal_cuda.entries.products import Conv, as_conv
 from hal_cuda.entries.vendor import FIRST_CHOICE, deferred
@@ -24,6 +24,7 @@ def entries(context: CudaContext, problem: LinearProblem) -> Iterator[Entry]:
     """Offer our kernels, which fuse any epilogue, and the library's."""
     conv = as_conv(problem)
     yield from conv_dots.entries(context, conv)
+    yield from conv_streamed.entries(context, conv)
     ahead = _is_ahead_of_library(context, problem, conv)
     for entry in conv_tiled.entries(context, conv):
         if entry.rank > _ALTERNATIVE:

@@ -106,7 +106,7 @@ struct Packed {
 };
 
 template <int N, class Type, class From>
-__device__ inline void store(Type* place, const From* values) {
+__device__ inline Packed<Type, N> packed_from(const From* values) {
   Packed<Type, N> packed;
   if constexpr (is_half<Type> && same<From, float> && N > 1) {
     constexpr bool BFLOAT = same<Type, bfloat16>;
@@ -119,7 +119,12 @@ __device__ inline void store(Type* place, const From* values) {
 #pragma unroll
     for (int i = 0; i < N; i++) packed.item[i] = convert<Type>(values[i]);
   }
-  packed.store(place);
+  return packed;
+}
+
+template <int N, class Type, class From>
+__device__ inline void store(Type* place, const From* values) {
+  packed_from<N, Type>(values).store(place);
 }
 
 __device__ inline float exponential(float value) { return fast_exp(value); }

@@ -16,7 +16,7 @@ __device__ inline void start(Sum (&sums)[N], const BIAS* bias, bool wanted = tru
 }
 
 template <int N>
-__device__ inline void finish(T* place, Sum (&sums)[N], const Packed<T, N>& residual) {
+__device__ inline Packed<T, N> finished(Sum (&sums)[N], const Packed<T, N>& residual) {
   constexpr Activation kind = Activation::ACTIVATION;
   constexpr bool RELU6 = kind == Activation::relu6, RECTIFIES = RELU6 || kind == Activation::relu;
   if constexpr (HAS_RESIDUAL) {
@@ -29,11 +29,11 @@ __device__ inline void finish(T* place, Sum (&sums)[N], const Packed<T, N>& resi
     for (int i = 0; i < N; i += 2) {
       packed.bits.word[i / 2] = rectified_pair<same<T, bfloat16>, RELU6>(sums[i], sums[i + 1]);
     }
-    packed.store(place);
+    return packed;
   } else {
 #pragma unroll
     for (int i = 0; i < N; i++) sums[i] = activate<kind, is_half<T>>(sums[i]);
-    store<N>(place, sums);
+    return packed_from<N, T>(sums);
   }
 }
 
@@ -41,5 +41,5 @@ template <int N>
 __device__ inline void finish(T* place, Sum (&sums)[N], const T* residual) {
   Packed<T, N> residuals;
   if constexpr (HAS_RESIDUAL) residuals.load(residual);
-  finish(place, sums, residuals);
+  finished(sums, residuals).store(place);
 }

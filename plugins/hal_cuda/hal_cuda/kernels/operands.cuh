@@ -26,7 +26,7 @@ template <int N>
 struct Finisher {
   __device__ void prepare(const Operands&, Index) {}
   __device__ void operator()(T* place, Sum (&sums)[N], const Packed<T, N>& residual) const {
-    finish(place, sums, residual);
+    finished(sums, residual).store(place);
   }
 };
 #endif

@@ -44,9 +44,10 @@ __device__ inline void warp_product(Sum (&sums)[4], const unsigned (&a)[4], unsi
   FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define FIRST_64 \
   FIRST_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define FIRST_128 FIRST_64 \
+#define FIRST_96 FIRST_64 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define FIRST_128 FIRST_96 \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define GROUP_PRODUCT(FORM, ...) \
@@ -71,6 +72,8 @@ __device__ inline void group_product(Sum (&sums)[TILES][4], unsigned a_rows, uns
     BY_TYPES(GROUP_FLOATS, GROUP_INTEGERS, "64", "{" FIRST_32 "}, %32, %33", SUMS_32);
   } else if constexpr (TILES == 12) {
     BY_TYPES(GROUP_FLOATS, GROUP_INTEGERS, "96", "{" FIRST_48 "}, %48, %49", SUMS_48);
+  } else if constexpr (TILES == 24) {
+    BY_TYPES(GROUP_FLOATS, GROUP_INTEGERS, "192", "{" FIRST_96 "}, %96, %97", SUMS_96);
   } else if constexpr (TILES == 32) {
     BY_TYPES(GROUP_FLOATS, GROUP_INTEGERS, "256", "{" FIRST_128 "}, %128, %129", SUMS_128);
   } else {
