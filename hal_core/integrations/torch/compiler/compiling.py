@@ -16,8 +16,8 @@ import hal_core as hal
 from hal_core.integrations.torch.compiler import cutting, private
 from hal_core.integrations.torch.compiler.aten import TABLE
 from hal_core.integrations.torch.compiler.decompositions import decompositions
-from hal_core.integrations.torch.compiler.resizing import keep_resizes
 from hal_core.integrations.torch.compiler.running import CompiledGraph, Role, is_native
+from hal_core.integrations.torch.compiler.whole import keep_whole
 from hal_core.integrations.torch.placement import _hal_device
 
 _DEFAULTS = {"device": None, "freeze": False, "strict": False}
@@ -60,9 +60,9 @@ def backend(
         # Elsewhere torch writes the new values to its own tensors.
         keep_inference_input_mutations=compiler.is_native,
     )
-    keep_resizes(module)
     # A fused kernel draws its own random numbers, which nothing else can draw again.
     drops = any(map(_drops_attention, module.graph.nodes))
+    keep_whole(module)
     with attention.sdpa_kernel(attention.SDPBackend.MATH) if drops else contextlib.nullcontext():
         return compile_module(module, inputs)
 

@@ -1,4 +1,4 @@
-"""`interpolate` and `grid_sample` under `torch.compile`."""
+"""Functions that `torch.compile` must not take apart: resampling and attention."""
 
 import functools
 
@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from hal_core.integrations.torch import explain
-from hal_core.integrations.torch.compiler.resizing import _resize
+from hal_core.integrations.torch.compiler.whole import _attention, _resize
 
 pytestmark = pytest.mark.long
 
@@ -39,10 +39,12 @@ def test_it_gives_eagers_values_and_strides(device, shape, settings, is_whole):
     assert (explain(function, x).steps[0].operations == ("resize",)) == is_whole
 
 
-def test_torch_can_run_the_operator_too():
+def test_torch_can_run_the_operators_too():
     x = torch.randn(1, 2, 3, 4)
     y = functional.interpolate(x, scale_factor=1.5, mode="bilinear")
     assert_close(_resize(x, y.shape, y.stride(), [1.5, 1.5], "bilinear", False), y)
+    y = functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+    assert_close(_attention(x, x, x, None, True, None, (0, 2, 1, 3)), y)
 
 
 def enlarged(x):
@@ -92,3 +94,19 @@ def test_grid_sample_gives_eagers_values(device, rank, mode, padding, aligned):
     x = torch.randn(2, 3, *(4, 5, 6)[:rank], device=device)
     grid = torch.randn(2, *(3, 7, 2)[:rank], rank, device=device)
     assert_close(function(x, grid), plain(x, grid), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(("groups", "causal"), [(4, False), (2, False), (1, True)])
+def test_attention_that_torch_would_do_in_pieces_is_one_step(device, dtype, groups, causal):
+    def plain(q, k, keep):
+        mask = None if causal else keep.expand(2, 1, 5, 7)
+        settings = {"is_causal": causal, "scale": 0.3, "enable_gqa": True}
+        return functional.scaled_dot_product_attention(q, k, k, mask, **settings).view(8, -1)
+
+    function, keep = compiled(plain), torch.arange(5, device=device)[:, None] != 1
+    q, k = (torch.randn(2, *s, 16, device=device, dtype=dtype) for s in [(4, 5), (groups, 7)])
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        limit = 1e-5 if dtype == torch.float32 else 4e-3
+        assert_close(function(q, k, keep), plain(q, k, keep), atol=limit, rtol=0)
+        assert [step.operations for step in explain(function, q, k, keep).steps] == [("attention",)]
