@@ -7,15 +7,14 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from hal_core.contract import Activation, Entry, Run, ceil_div, channels_last_order
+from hal_core.contract import Activation, Entry, Run, ceil_div
 from hal_cuda.bindings.tensor_maps import TensorMap
-from hal_cuda.entries.conv_tiled import is_vectorised, suits_fragments
-from hal_cuda.entries.elementwise import weight_packing
+from hal_cuda.entries.conv_tiled import filter_packing, is_vectorised, suits_fragments
 from hal_cuda.entries.geometry import is_pointwise, pixel_step, result_steps
-from hal_cuda.entries.kernel import NARROW_LIMIT, WIDEST_ACCESS, Kernel, divisor
+from hal_cuda.entries.kernel import NARROW_LIMIT, Kernel, divisor
 from hal_cuda.entries.products import Conv, operand_settings
 from hal_cuda.entries.tilings import ROW_BYTES, product_shape, slices_of
-from hal_cuda.entries.vendor import FIRST_CHOICE
+from hal_cuda.entries.vendor import ALTERNATIVE, FIRST_CHOICE
 
 if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
@@ -25,7 +24,6 @@ _GROUP = 32
 """The filters that are dealt to the columns together."""
 _BARRIER_BYTES = 16
 _MOST_STAGES = 8
-_ALTERNATIVE = 25
 _FEW_TURNS = 5
 _LOAD_COST = 48
 """Of a tile's row or column, in products. Fitted to the times of real models' layers on an H200."""
@@ -47,7 +45,7 @@ _SHAPES = Shape(128, 128), Shape(64, 192), Shape(64, 128), _LARGEST
 
 def entries(context: CudaContext, problem: Conv) -> Iterator[Entry]:
     """Offer the shapes that suit this problem, best guess first."""
-    x, w = problem.x, problem.w
+    x = problem.x
     pixels, filters, depth = product_shape(problem)
     if not (
         context.capability == (9, 0)
@@ -61,14 +59,13 @@ def entries(context: CudaContext, problem: Conv) -> Iterator[Entry]:
         and max(pixels, filters, pixel_step(x) or 0) < NARROW_LIMIT
     ):
         return
-    is_ready = w.is_channels_last and w.alignment >= WIDEST_ACCESS
-    packing = None if is_ready else weight_packing(context, w, channels_last_order(4), False)
-    is_first = (is_ready or problem.constant_weights) and _is_ahead(problem)
-    rank = FIRST_CHOICE + 11 if is_first else _ALTERNATIVE
+    packing = filter_packing(context, problem)
+    is_first = (packing is None or problem.constant_weights) and _is_ahead(problem)
+    rank = FIRST_CHOICE + 11 if is_first else ALTERNATIVE
     for shape in sorted(_SHAPES, key=partial(_cost, context, problem)):
         build = partial(_build, context, problem, shape)
         yield Entry(name=str(shape), rank=rank, packing=packing, build=build)
-        rank = _ALTERNATIVE
+        rank = ALTERNATIVE
 
 
 def _is_ahead(problem: Conv) -> bool:

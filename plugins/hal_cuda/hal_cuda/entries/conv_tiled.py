@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
-from hal_core.contract import Entry, Run, TensorSpec, ceil_div, channels_last_order
+from hal_core.contract import Entry, Packing, Run, TensorSpec, ceil_div, channels_last_order
 from hal_cuda.entries.elementwise import weight_packing
 from hal_cuda.entries.geometry import is_pointwise, pixel_step, result_steps
 from hal_cuda.entries.kernel import NARROW_LIMIT, WIDEST_ACCESS, Kernel, allows_vectors, divisors
@@ -18,14 +18,13 @@ from hal_cuda.entries.products import (
     with_filter_sums,
 )
 from hal_cuda.entries.tilings import ROW_BYTES, Tiling, is_small, product_shape, slices_of, tilings
-from hal_cuda.entries.vendor import FIRST_CHOICE, UNFUSED
+from hal_cuda.entries.vendor import ALTERNATIVE, FIRST_CHOICE, UNFUSED
 
 if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
 
 _STEP_BYTES = 32
 _VECTOR = 8
-_ALTERNATIVE = 25
 _REGISTERS = 65536
 _SCALES = 8
 """The registers that the epilogue of integers adds."""
@@ -44,17 +43,23 @@ def entries(context: CudaContext, problem: Conv) -> Iterator[Entry]:
     geometry = (*x.shape[2:], *problem.stride, *problem.dilation, *sum(problem.padding, ()))
     if max(geometry) * max(w.shape[2:]) >= NARROW_LIMIT // 2:  # coordinates are always 32-bit
         return
-    ready = w.is_channels_last and w.alignment >= WIDEST_ACCESS and not problem.flip
-    packing = None
-    if not ready or has_zero_point(problem, "x"):
-        dense = weight_packing(context, w, channels_last_order(4), problem.flip)
-        packing = with_filter_sums(context, problem, dense)
+    packing = filter_packing(context, problem)
     rank = _rank(context, problem)
     for tiling in tilings(context, problem):
         if sum(_shared_bytes(problem, tiling)) <= context.max_shared_bytes:
             build = partial(_build, context, problem, tiling)
             yield Entry(name=str(tiling), rank=rank, packing=packing, build=build)
-            rank = _ALTERNATIVE
+            rank = ALTERNATIVE
+
+
+def filter_packing(context: CudaContext, problem: Conv) -> Packing | None:
+    """Return what lays each filter out as one aligned row, unless they lie so already."""
+    w = problem.w
+    is_ready = w.is_channels_last and w.alignment >= WIDEST_ACCESS and not problem.flip
+    if is_ready and not has_zero_point(problem, "x"):
+        return None
+    dense = weight_packing(context, w, channels_last_order(4), problem.flip)
+    return with_filter_sums(context, problem, dense)
 
 
 def _build(context: CudaContext, problem: Conv, tiling: Tiling) -> Run:
@@ -86,7 +91,7 @@ def _rank(context: CudaContext, problem: Conv) -> int:
     if problem.x.dtype.itemsize <= 2:
         ahead = not is_bound_by_arithmetic(context, problem)
     elif (problem.options.allow_tf32 and not small) or _favours_winograd(context, problem):
-        return _ALTERNATIVE
+        return ALTERNATIVE
     else:
         ahead = True
     return FIRST_CHOICE + 10 if ahead and context.capability == (9, 0) else UNFUSED + 1

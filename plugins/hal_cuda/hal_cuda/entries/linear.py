@@ -11,13 +11,12 @@ from hal_core.contract import Entry, LinearProblem, MatmulProblem, TensorSpec
 from hal_cuda.entries import conv_dots, conv_streamed, conv_tiled, matmul_cublas
 from hal_cuda.entries.elementwise import with_epilogue
 from hal_cuda.entries.products import Conv, as_conv
-from hal_cuda.entries.vendor import FIRST_CHOICE, deferred
+from hal_cuda.entries.vendor import ALTERNATIVE, FIRST_CHOICE, deferred
 
 if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
 
 _MOST_ALGORITHMS = 4
-_ALTERNATIVE = 25
 
 
 def entries(context: CudaContext, problem: LinearProblem) -> Iterator[Entry]:
@@ -27,8 +26,8 @@ def entries(context: CudaContext, problem: LinearProblem) -> Iterator[Entry]:
     yield from conv_streamed.entries(context, conv)
     ahead = _is_ahead_of_library(context, problem, conv)
     for entry in conv_tiled.entries(context, conv):
-        if entry.rank > _ALTERNATIVE:
-            entry = replace(entry, rank=FIRST_CHOICE + 10 if ahead else _ALTERNATIVE + 1)
+        if entry.rank > ALTERNATIVE:
+            entry = replace(entry, rank=FIRST_CHOICE + 10 if ahead else ALTERNATIVE + 1)
         yield entry
     yield deferred(FIRST_CHOICE, partial(_library_entries, context, problem))
 

@@ -11,6 +11,8 @@ FIRST_CHOICE = 50
 """The rank of a library's own first choice."""
 UNFUSED = 38
 """The same, where our own pass over the result has to follow."""
+ALTERNATIVE = 25
+"""The rank of a kernel of ours that only tuning should choose."""
 
 
 def deferred(rank: int, entries: Callable[[], Iterable[Entry]]) -> Entry:
