@@ -117,6 +117,9 @@ def _make_no_mask(model: Any) -> None:
 
 
 def hal_compile(job: Job) -> Run:
+    from torch._inductor import config
+
+    config.freezing = False  # The peer's setting would change how Dynamo hands over the weights.
     return _compiled(*_in_torch(job), backend="hal", options={"freeze": True})
 
 
