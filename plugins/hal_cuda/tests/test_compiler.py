@@ -29,6 +29,7 @@ from hal_cuda.entries.norm import norm_kernel
 from hal_cuda.entries.pool import pool_kernel
 from hal_cuda.entries.products import as_conv
 from hal_cuda.entries.reduce import reduce_kernels
+from hal_cuda.entries.resize import resize_kernel
 from hal_cuda.entries.scan import scan_kernels
 from hal_cuda.entries.scatter import scatter_kernel
 from hal_cuda.entries.vendor import FIRST_CHOICE
@@ -109,6 +110,8 @@ def kernels_for(capability):
         contract.SoftmaxProblem(x=rows, y=rows), 1, summarise=True, finish=True
     )
     yield pool_kernel(gpu, pooling)
+    halving = {"x": pooling.x, "y": pooling.y, "ratios": (2.0, 2.0), "offsets": (0.5, 0.5)}
+    yield resize_kernel(contract.ResizeProblem(mode="cubic", **halving))
     yield plain_kernel(contract.MatmulProblem(a=matrix, b=matrix, y=matrix))
     yield conv_plain.plain_kernel(conv(8))
     vast = spec(1, 1, 64, 64)

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 
 EVERY_KERNEL = [sys.executable, str(Path(__file__).with_name("every_kernel.py"))]
 FAMILIES = "depthwise elementwise plain pool softmax_rows softmax_columns softmax_split transpose"
-FAMILIES += " map reduce_split scan_split gather scatter_atomic norm attention_plain dots"
+FAMILIES += " map reduce_split scan_split gather scatter_atomic norm attention_plain dots resize"
 PADDED = {"stride": (1, 1), "padding": ((1, 1), (1, 1)), "dilation": (1, 1)}
 
 
@@ -131,6 +131,52 @@ def test_each_float32_tiling_keeps_every_bit_of_its_operands(gpu, batch, channel
             errors[name] = reference.relative_error(hal.conv(*args, **geometry).numpy(), expected)
     assert len(errors) > 2
     assert max(errors.values()) < 1e-5, errors  # TF32 gives thirty times this.
+
+
+@pytest.mark.parametrize(
+    ("side", "channels", "filters", "taps"),
+    [(60, 116, 116, 1), (40, 58, 58, 1), (9, 250, 255, 3), (50, 64, 1, 3), (33, 6, 40, 5)],
+)
+def test_channels_that_fill_no_vectors_run_on_tensor_cores(gpu, side, channels, filters, taps):
+    if gpu.info.capability < (8, 0):
+        pytest.skip("this GPU has no asynchronous copies")
+    shapes = (2, side, side, channels), (filters, taps, taps, channels), (2, side, side, filters)
+    x, w, residual = (np.moveaxis(normal(*shape, dtype=np.float16), -1, 1) for shape in shapes)
+    bias = normal(filters, dtype=np.float16) * 8
+    settings = {**PADDED, "padding": ((taps // 2,) * 2,) * 2, "activation": "relu"}
+    expected = reference.conv(x, w, bias, residual=residual * 8, **settings)
+    wider = gpu.full((2, side, side, filters + 8), 7, np.float16)
+    args = [gpu.tensor(operand) for operand in (x, w, bias)]
+    settings["residual"] = gpu.tensor(residual * 8)
+    settings["out"] = wider[..., :filters].transpose(0, 3, 1, 2)
+    names = [each.name for each in hal.plan(hal.conv, *args, **settings).candidates]
+    tilings = [name for name in names if name.startswith("cuda:tiled_")]
+    assert tilings
+    for name in tilings:
+        settings["out"][...] = np.nan
+        with hal.options(entry=name):
+            result = hal.conv(*args, **settings).numpy()
+        assert reference.relative_error(result, expected) < 1e-3, name
+        assert (wider.numpy()[..., filters:] == 7).all(), name
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "dtype", "settings"),
+    [
+        ((2, 5, 7, 24), "channels_last", "float16", {"scale": 2, "mode": "linear"}),
+        ((2, 5, 7, 16), "channels_last", "bool", {"scale": (1.7, 0.6)}),
+        ((2, 3, 9, 11), "channels_first", "int64", {"size": (9, 31)}),
+        ((1, 4, 3, 5, 6), "channels_last", "float64", {"scale": 1.5, "mode": "cubic"}),
+        ((2, 3, 4, 5, 6), "channels_first", "float32", {"size": (7, 5, 2), "mode": "linear"}),
+    ],
+)
+def test_resizing_in_one_pass_equals_resizing_axis_by_axis(gpu, shape, layout, dtype, settings):
+    x = gpu.tensor((normal(*shape) * 9).clip(0).astype(dtype))
+    assert hal.plan(hal.resize, x, layout=layout, **settings).entry == "cuda:resize"
+    with hal.options(entry="core:decomposition"):
+        expected = hal.resize(x, layout=layout, **settings).numpy()
+    error = reference.relative_error(hal.resize(x, layout=layout, **settings).numpy(), expected)
+    assert error <= reference.TOLERANCE.get(dtype, 0)
 
 
 def test_any_convolution_runs_without_workspace(gpu):

@@ -6,10 +6,17 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
-from hal_core.contract import Entry, Packing, Run, TensorSpec, ceil_div, channels_last_order
+from hal_core.contract import Entry, Packing, Run, TensorSpec, ceil_div, channels_last_order, pad_up
 from hal_cuda.entries.elementwise import weight_packing
 from hal_cuda.entries.geometry import is_pointwise, pixel_step, result_steps
-from hal_cuda.entries.kernel import NARROW_LIMIT, WIDEST_ACCESS, Kernel, allows_vectors, divisors
+from hal_cuda.entries.kernel import (
+    NARROW_LIMIT,
+    WIDEST_ACCESS,
+    Kernel,
+    allows_vectors,
+    divisors,
+    vector_width,
+)
 from hal_cuda.entries.products import (
     Conv,
     channel_factors,
@@ -36,9 +43,8 @@ def entries(context: CudaContext, problem: Conv) -> Iterator[Entry]:
     """Offer the tilings that suit this shape, best guess first."""
     x, w = problem.x, problem.w
     itemsize = x.dtype.itemsize
-    if itemsize > 4 or not (
-        suits_fragments(context, problem) and is_vectorised(x, WIDEST_ACCESS // itemsize)
-    ):
+    x_run, y_run = (2, 1) if _may_be_ragged(problem) else (WIDEST_ACCESS // itemsize, _VECTOR)
+    if itemsize > 4 or not (suits_fragments(context, problem, y_run) and is_vectorised(x, x_run)):
         return
     geometry = (*x.shape[2:], *problem.stride, *problem.dilation, *sum(problem.padding, ()))
     if max(geometry) * max(w.shape[2:]) >= NARROW_LIMIT // 2:  # coordinates are always 32-bit
@@ -55,11 +61,30 @@ def entries(context: CudaContext, problem: Conv) -> Iterator[Entry]:
 def filter_packing(context: CudaContext, problem: Conv) -> Packing | None:
     """Return what lays each filter out as one aligned row, unless they lie so already."""
     w = problem.w
-    is_ready = w.is_channels_last and w.alignment >= WIDEST_ACCESS and not problem.flip
-    if is_ready and not has_zero_point(problem, "x"):
+    step, depth = _filter_step(problem), product_shape(problem)[2]
+    is_ready = w.is_channels_last and w.alignment >= WIDEST_ACCESS and step == depth
+    if is_ready and not problem.flip and not has_zero_point(problem, "x"):
         return None
-    dense = weight_packing(context, w, channels_last_order(4), problem.flip)
+    dense = weight_packing(context, w, channels_last_order(4), problem.flip, gap=step - depth)
     return with_filter_sums(context, problem, dense)
+
+
+def _filter_step(problem: Conv) -> int:
+    return pad_up(product_shape(problem)[2], WIDEST_ACCESS // problem.w.dtype.itemsize)
+
+
+def _may_be_ragged(problem: Conv) -> bool:
+    """In half precision the libraries need whole vectors too, and copy or crawl without them."""
+    return problem.x.dtype.itemsize == 2
+
+
+def _runs(problem: Conv) -> tuple[int, int]:
+    """Return how many channels of x, and of y, one access can move."""
+    y_run = vector_width((problem.y, problem.residual), 1, _VECTOR)
+    return (
+        vector_width([problem.x], 1, WIDEST_ACCESS // problem.x.dtype.itemsize),
+        vector_width(channel_factors(problem), 0, y_run),
+    )
 
 
 def _build(context: CudaContext, problem: Conv, tiling: Tiling) -> Run:
@@ -82,6 +107,7 @@ def is_bound_by_arithmetic(context: CudaContext, problem: Conv) -> bool:
     return (
         depth >= (768 if is_pointwise(problem) else 2048)
         and filters > 128
+        and _runs(problem) == (WIDEST_ACCESS // problem.x.dtype.itemsize, _VECTOR)
         and pixels * filters >= 64 * 128 * context.multiprocessors
     )
 
@@ -109,14 +135,14 @@ def _favours_winograd(context: CudaContext, problem: Conv) -> bool:
     )
 
 
-def suits_fragments(context: CudaContext, problem: Conv) -> bool:
-    """Say whether the output and the epilogue are what fragments.cuh takes."""
+def suits_fragments(context: CudaContext, problem: Conv, run: int = _VECTOR) -> bool:
+    """Say whether fragments.cuh takes the output and the epilogue, `run` channels at a time."""
     return (
         context.capability >= (8, 0)
         and problem.groups == 1
-        and is_vectorised(problem.y)
-        and (problem.residual is None or is_vectorised(problem.residual))
-        and all(allows_vectors(spec, 0, _VECTOR) for spec in channel_factors(problem))
+        and is_vectorised(problem.y, run)
+        and (problem.residual is None or is_vectorised(problem.residual, run))
+        and all(allows_vectors(spec, 0, run) for spec in channel_factors(problem))
     )
 
 
@@ -133,7 +159,10 @@ def tiled_kernel(context: CudaContext, problem: Conv, tiling: Tiling) -> Kernel:
     # for keeps the compiler from spending registers that would halve their number.
     sums = tiling.rows * tiling.columns // tiling.threads
     addresses = 32 if is_pointwise(problem) else 56
-    residuals = sums * problem.residual.dtype.itemsize // 4 if problem.residual else 0
+    x_run, y_run = _runs(problem)
+    residuals = 0
+    if problem.residual:
+        residuals = sums // y_run * ceil_div(y_run * problem.residual.dtype.itemsize, 4)
     registers = sums + residuals + addresses + (_SCALES if x.dtype.itemsize == 1 else 0)
     across = 1 if narrow else 2
     if x.dtype.itemsize == 4:
@@ -158,6 +187,8 @@ def tiled_kernel(context: CudaContext, problem: Conv, tiling: Tiling) -> Kernel:
             "RESIDENT": max(1, resident if resident < 4 else resident // 2 * 2),
             "STEPS": min(ceil_div(depth * x.dtype.itemsize, _STEP_BYTES), ROW_BYTES // _STEP_BYTES),
             "POINTWISE": is_pointwise(problem),
+            "X_RUN": x_run,
+            "RUN": y_run,
         },
         sizes={
             "product": (pixels, filters, depth),
@@ -165,7 +196,7 @@ def tiled_kernel(context: CudaContext, problem: Conv, tiling: Tiling) -> Kernel:
             "ring_bytes": ring_bytes,
             "factors_at": ring_bytes + inbox_bytes,
             "counts": divisors((column_tiles, y.shape[3], y.shape[2], x.shape[1], w.shape[3])),
-            "steps": [pixel_step(x), *result_steps(problem)],
+            "steps": [_filter_step(problem), pixel_step(x), *result_steps(problem)],
             "x_shape": x.shape[2:],
             "stride": problem.stride,
             "dilation": problem.dilation,

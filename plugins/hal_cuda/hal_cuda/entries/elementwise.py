@@ -86,13 +86,17 @@ def with_epilogue(
 
 
 def weight_packing(
-    context: CudaContext, w: TensorSpec, order: Sequence[int], flip: bool
+    context: CudaContext, w: TensorSpec, order: Sequence[int], flip: bool, gap: int = 0
 ) -> Packing:
-    """Return the packing that lays weights out densely in `order`, flipping them if asked."""
+    """Return the packing that lays weights out in `order`, flipping them if asked.
+
+    Where the filters are outermost, `gap` elements after each may be left unwritten.
+    """
     start, strides = flipped(w) if flip else (0, w.strides)
     start *= w.dtype.itemsize
     source = replace(w, strides=strides, alignment=math.gcd(w.alignment, start))
-    packed = replace(w, strides=dense_strides(w.shape, order), alignment=MAX_ALIGNMENT)
+    step, *within = dense_strides(w.shape, order)
+    packed = replace(w, strides=(step + gap, *within), alignment=MAX_ALIGNMENT)
 
     def build() -> Run:
         kernel = transposing_kernel(source, packed)
@@ -101,7 +105,8 @@ def weight_packing(
             stream, (buffers[0].at(start), None, buffers[1]), None
         )
 
-    return Packing(nbytes=w.nbytes, build=build, key=f"order {tuple(order)}, flip {flip}")
+    nbytes = w.nbytes + w.shape[0] * gap * w.dtype.itemsize
+    return Packing(nbytes=nbytes, build=build, key=f"order {tuple(order)}, flip {flip}, gap {gap}")
 
 
 def flipped(w: TensorSpec) -> tuple[int, tuple[int, ...]]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from hal_core.contract import ConvProblem, QuantizedConvProblem, TensorSpec
+from hal_cuda.entries.kernel import WIDEST_ACCESS, Divisor, divisors, vector_width
 from hal_cuda.entries.products import Conv, operand_settings
 
+_LINE_BYTES = 128
 _Item = TypeVar("_Item")
 _Conv = TypeVar("_Conv", ConvProblem, QuantizedConvProblem)
 
@@ -66,6 +69,21 @@ def pixel_step(spec: TensorSpec) -> int | None:
                 return None
             count *= spec.shape[axis]
     return step
+
+
+def pixel_walk(x: TensorSpec, y: TensorSpec, *, shares_inputs: bool) -> tuple[int, list[Divisor]]:
+    """Return the VECTOR and the `Pixels` of pixels.cuh, for operands with three spatial axes.
+
+    Where neighbouring pixels share inputs, a block takes few channels of many, to find them cached.
+    """
+    vector = run = 1
+    if x.strides[1] == 1:
+        vector = vector_width((x, y), 1, WIDEST_ACCESS // x.dtype.itemsize)
+        run = y.shape[1] // vector
+        part = math.gcd(run, _LINE_BYTES // (vector * x.dtype.itemsize))
+        if shares_inputs and part * vector * x.dtype.itemsize >= _LINE_BYTES // 2:
+            run = part
+    return vector, divisors((run, *y.shape[2:], y.shape[1] // vector // run))
 
 
 def result_steps(problem: Conv) -> list[int | None]:

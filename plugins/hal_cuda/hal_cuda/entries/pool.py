@@ -8,15 +8,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from hal_core.contract import Entry, PoolKind, PoolProblem, ceil_div
-from hal_cuda.entries.geometry import spatial, widened
-from hal_cuda.entries.kernel import (
-    WIDEST_ACCESS,
-    Kernel,
-    divisor,
-    divisors,
-    power_of_two,
-    vector_width,
-)
+from hal_cuda.entries.geometry import pixel_walk, spatial, widened
+from hal_cuda.entries.kernel import Kernel, divisors, power_of_two
 
 if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
@@ -38,13 +31,13 @@ def pool_kernel(context: CudaContext, problem: PoolProblem) -> Kernel:
     window = spatial(problem.window, 3, 1)
     padding = spatial(problem.padding, 3, (0, 0))
     taps = math.prod(window)
-    channels_last = x.strides[1] == 1 and x.shape[1] > 1
-    vector = vector_width((x, y), 1, WIDEST_ACCESS // x.dtype.itemsize) if channels_last else 1
+    overlaps = taps > math.prod(problem.stride) and math.prod(y.shape[2:]) > 1
+    vector, pixels = pixel_walk(x, y, shares_inputs=overlaps)
     outputs = y.size // vector
     unrolled = taps <= _MOST_UNROLLED_TAPS
     # Lanes share a large window to fill the GPU, or so that neighbours read neighbours.
     wanted = context.multiprocessors * _THREADS_TO_FILL // outputs
-    if not channels_last and (problem.stride[-1] >= _TAPS_A_TURN or y.shape[-1] == 1):
+    if x.strides[1] != 1 and (problem.stride[-1] >= _TAPS_A_TURN or y.shape[-1] == 1):
         wanted = 32
     lanes = 1 if unrolled else power_of_two(min(wanted, ceil_div(taps, _TAPS_A_TURN), 32))
     return Kernel(
@@ -53,7 +46,6 @@ def pool_kernel(context: CudaContext, problem: PoolProblem) -> Kernel:
             "T": x.dtype.name,
             "AVERAGE": problem.kind is PoolKind.AVERAGE,
             "COUNT_PADDING": problem.count_padding,
-            "CHANNELS_LAST": channels_last,
             "AXES": max(len(problem.window), 2),
             "VECTOR": vector,
             "LANES": lanes,
@@ -62,8 +54,7 @@ def pool_kernel(context: CudaContext, problem: PoolProblem) -> Kernel:
         },
         sizes={
             "outputs": outputs,
-            "channels": divisor(y.shape[1] // vector),
-            "shape": divisors(y.shape[2:]),
+            "pixels": pixels,
             "x_shape": x.shape[2:],
             "x": x.strides,
             "y": y.strides,

@@ -29,7 +29,7 @@ __device__ inline void load_tile(unsigned tile, const T* from, Index step, Index
 #pragma unroll
     for (int panel = 0; panel < PANELS; panel++) {
       const bool present = row + down < rows && panel * 64 + chunk * 8 < width;
-      copy_async(to + (panel * ROWS + down) * 128, source + panel * 64, present);
+      copy_async<16>(to + (panel * ROWS + down) * 128, source + panel * 64, present ? 16 : 0);
     }
   }
 }

@@ -5,7 +5,7 @@
 // block makes ROWS x COLUMNS of it, one slice of the depth at a time, through a ring of STAGES
 // buffers that asynchronous copies fill. Where that gives too few blocks, SPLIT blocks of one
 // cluster share the depth, and add up their sums in a fixed order through each other's shared
-// memory.
+// memory. x is read X_RUN channels at a time, and y is written RUN at a time.
 
 #include "fragments.cuh"
 
@@ -14,7 +14,7 @@ struct Sizes {
   int64 slices;  // for each block
   int64 ring_bytes, factors_at;
   Divisor column_tiles, y_width, y_height, channels, taps_w;
-  int64 x_step, residual_step, y_step;  // between pixels
+  int64 w_step, x_step, residual_step, y_step;  // between filters, and between pixels
   int64 x_height, x_width, stride_h, stride_w, dilation_h, dilation_w, top, left;
 };
 
@@ -54,20 +54,37 @@ struct Loader {
 #pragma unroll
     for (int i = 0; i < W_ROWS; i++) {
       const Index filter = first_filter + filter_of_column(threadIdx.x / 8 + i * LOADED);
-      w_start[i] = filter < (Index)sizes.filters ? filter * (Index)sizes.depth : -1;
+      w_start[i] = filter < (Index)sizes.filters ? filter * (Index)sizes.w_step : -1;
     }
   }
 
   __device__ void load(unsigned stage, Index slice, const Operands& operands, const Sizes& sizes) {
-    const int chunk = threadIdx.x % 8;
+    const int row = threadIdx.x / 8, chunk = threadIdx.x % 8;
+#pragma unroll
+    for (int part = 0; part < CHUNK / X_RUN; part++) {
+      const int first = (part * 8 + chunk) * X_RUN;
+      if (first >= 2 * STEPS * CHUNK) break;
+      const unsigned to = stage + chunk_offset(row, first / CHUNK) + first % CHUNK * sizeof(INPUT);
+      load_x(to, slice * SLICE + first, operands, sizes);
+    }
     if (chunk >= 2 * STEPS) return;
-    const Index depth = slice * SLICE + chunk * CHUNK;
+    const Index depth = slice * SLICE + chunk * CHUNK, rest = (Index)sizes.depth - depth;
+    const int bytes = X_RUN < CHUNK && rest < CHUNK ? rest * (int)sizeof(WEIGHT) : 16;
+#pragma unroll
+    for (int i = 0; i < W_ROWS; i++) {
+      const bool present = rest > 0 && w_start[i] >= 0;
+      const unsigned to = stage + chunk_offset(row, chunk) + (ROWS + i * LOADED) * 128;
+      copy_async<16>(to, operands.w + (present ? w_start[i] + depth : 0), present ? bytes : 0);
+    }
+  }
+
+  __device__ void load_x(unsigned first, Index depth, const Operands& operands, const Sizes& sizes) {
+    constexpr int BYTES = X_RUN * sizeof(INPUT);
     const bool deep = depth >= (Index)sizes.depth;
     Index tap = depth;
     const Index channel = POINTWISE ? depth : sizes.channels.split(tap);
     const int along = sizes.taps_w.split(tap) * (int)sizes.dilation_w;
     const int down = tap * (int)sizes.dilation_h;
-    stage += chunk_offset(threadIdx.x / 8, chunk);
 #pragma unroll
     for (int i = 0; i < X_ROWS; i++) {
       bool present = !deep && x_start[i] >= 0;
@@ -77,15 +94,9 @@ struct Loader {
         present &= within(row, sizes.x_height) && within(column, sizes.x_width);
         place += (row * (Index)sizes.x_width + column) * (Index)sizes.x_step;
       }
-      const unsigned to = stage + i * LOADED * 128;
+      const unsigned to = first + i * LOADED * 128;
       if (HAS_X_ZERO && !POINTWISE && !present && !deep) fill_shared(to, padding);
-      else copy_async(to, operands.x + (present ? place : 0), present);
-    }
-#pragma unroll
-    for (int i = 0; i < W_ROWS; i++) {
-      const bool present = !deep && w_start[i] >= 0;
-      const Index place = present ? w_start[i] + depth : 0;
-      copy_async(stage + (ROWS + i * LOADED) * 128, operands.w + place, present);
+      else copy_async<BYTES>(to, operands.x + (present ? place : 0), present ? BYTES : 0);
     }
   }
 };
@@ -165,7 +176,7 @@ __device__ inline void prefetch_weights(const WEIGHT* w, Index first_filter, Ind
   const Index filter = first_filter + (int)threadIdx.x % COLUMNS;
   if (filter >= (Index)sizes.filters) return;
   for (int slice = threadIdx.x / COLUMNS; slice < slices; slice += THREADS / COLUMNS) {
-    prefetch_to_l2(w + filter * (Index)sizes.depth + (first_slice + slice) * SLICE);
+    prefetch_to_l2(w + filter * (Index)sizes.w_step + (first_slice + slice) * SLICE);
   }
 }
 
@@ -195,20 +206,20 @@ conv_tiled(Operands operands, Sizes sizes) {
 
   // The residual is asked for now, so that it arrives during the products.
   const Index own_pixel = row_tile * ROWS + warp % WARPS_DOWN * 16 + lane / 4;
-  const Index own_filter = first_filter + warp / WARPS_DOWN * TILES * 8 + lane % 4 * 8;
+  const Index own_filter = first_filter + warp / WARPS_DOWN * TILES * 8 + lane % 4 * RUN;
   auto owner = [&](int piece) { return (piece * WARPS + warp) % SPLIT; };
-  auto find = [&](int piece, int64 step, Index& place) {
+  auto find = [&](int piece, int run, int64 step, Index& place) {
     const int band = piece / GROUPS / 2, half = piece / GROUPS % 2;
     const Index pixel = own_pixel + band * WARPS_DOWN * 16 + half * 8;
-    const Index filter = own_filter + piece % GROUPS * 32;
+    const Index filter = own_filter + piece % GROUPS * 32 + run * RUN_STEP;
     place = pixel * (Index)step + filter;
     return owner(piece) == rank && pixel < (Index)sizes.pixels && filter < (Index)sizes.filters;
   };
-  Packed<RESIDUAL, 8> residuals[PIECES];
+  Packed<RESIDUAL, RUN> residuals[PIECES * RUNS];
 #pragma unroll
-  for (int piece = 0; piece < PIECES; piece++) {
-    if (Index place; HAS_RESIDUAL && find(piece, sizes.residual_step, place)) {
-      residuals[piece].load(operands.residual + place);
+  for (int i = 0; i < PIECES * RUNS; i++) {
+    if (Index place; HAS_RESIDUAL && find(i / RUNS, i % RUNS, sizes.residual_step, place)) {
+      residuals[i].load(operands.residual + place);
     }
   }
 #if QUANTIZED
@@ -223,7 +234,7 @@ conv_tiled(Operands operands, Sizes sizes) {
   for (int group = 0; group < GROUPS; group++) {
     const Index filter = own_filter + group * 32;
     start_group(sums, group, operands, filter, rank == 0 && filter < (Index)sizes.filters,
-                sizes.depth, (Index)sizes.filters * (Index)sizes.depth);
+                sizes.depth, (Index)sizes.filters * (Index)sizes.depth, sizes.filters);
   }
 
 #if QUANTIZED
@@ -288,7 +299,7 @@ conv_tiled(Operands operands, Sizes sizes) {
   cluster_wait();
 #endif
 
-  Finisher<8> finisher;
+  Finisher<RUN> finisher;
   finisher.prepare(operands, 0);
 #pragma unroll
   for (int turn = 0; turn < PIECES; turn++) {
@@ -308,7 +319,7 @@ conv_tiled(Operands operands, Sizes sizes) {
     }
 #endif
     Index place;
-    if (!find(piece, sizes.y_step, place)) continue;
+    if (!find(piece, 0, sizes.y_step, place)) continue;
     Sum values[8] = {};
 #if SPLIT > 1
 #pragma unroll
@@ -321,6 +332,13 @@ conv_tiled(Operands operands, Sizes sizes) {
 #else
     gather(values, sums[piece / GROUPS / 2], piece % GROUPS, piece / GROUPS % 2);
 #endif
-    finisher(operands.y + place, values, residuals[piece]);
+#pragma unroll
+    for (int run = 0; run < RUNS; run++) {
+      if (run && !find(piece, run, sizes.y_step, place)) break;
+      Sum part[RUN];
+#pragma unroll
+      for (int i = 0; i < RUN; i++) part[i] = values[run * RUN + i];
+      finisher(operands.y + place, part, residuals[piece * RUNS + run]);
+    }
   }
 }

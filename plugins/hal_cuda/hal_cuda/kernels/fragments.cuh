@@ -2,13 +2,20 @@
 //
 // Of each tile of 16 rows and 8 columns, a lane holds two neighbouring columns in rows lane / 4
 // and lane / 4 + 8. Filters are dealt to the columns so that, over four tiles, those are eight
-// neighbouring channels: one 16-byte store, with no trip through shared memory.
+// neighbouring channels: one 16-byte store, with no trip through shared memory. Where y allows
+// only stores of RUN channels, they are several such runs, and the four lanes' runs alternate.
 
 #include "operands.cuh"
 #include "products.cuh"
 
+#ifndef RUN
+#define RUN 8
+#endif
+constexpr int RUNS = 8 / RUN, RUN_STEP = 4 * RUN;
+
 __device__ inline int filter_of_column(int column) {
-  return (column & ~31) + (column >> 1 & 3) * 8 + (column >> 3 & 3) * 2 + (column & 1);
+  const int lane = column >> 1 & 3, item = (column >> 3 & 3) * 2 + (column & 1);
+  return (column & ~31) + item / RUN * RUN_STEP + lane * RUN + item % RUN;
 }
 
 // Collects this lane's channels of one `group` of 32 columns, in the upper or lower `half`.
@@ -25,12 +32,20 @@ __device__ inline void gather(Sum (&to)[8], const Sum (&sums)[TILES][4], int gro
 constexpr unsigned ONES = 0x01010101;
 
 // Starts one `group` of columns, of which this lane's first is `filter`, if that is `wanted`.
+// Its later runs end at `filters`.
 template <int BANDS, int TILES>
 __device__ inline void start_group(Sum (&sums)[BANDS][TILES][4], int group,
                                    const Operands& operands, Index filter, bool wanted, int depth,
-                                   Index weights) {
+                                   Index weights, Index filters = 0) {
   Sum starts[8];
-  start(starts, operands.bias + filter, wanted);
+#pragma unroll
+  for (int run = 0; run < RUNS; run++) {
+    const Index first = filter + run * RUN_STEP;
+    Sum part[RUN];
+    start(part, operands.bias + first, wanted && (run == 0 || first < filters));
+#pragma unroll
+    for (int i = 0; i < RUN; i++) starts[run * RUN + i] = part[i];
+  }
 #if QUANTIZED
   if constexpr (HAS_X_ZERO) {
     // Without a branch, the loads of all groups are in flight together.

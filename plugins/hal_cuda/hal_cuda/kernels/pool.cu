@@ -2,11 +2,11 @@
 // output, or shares a large window with LANES - 1 others. The window's sizes are compiled in if
 // they are small (UNROLLED), so that all its loads are in flight together.
 
-#include "common.cuh"
+#include "pixels.cuh"
 
 struct Sizes {
   int64 outputs;
-  Divisor channels, shape[3];  // of y; the channels in vectors
+  Pixels pixels;
   int64 x_shape[3];
   int64 x[5], y[5];  // strides
   Divisor window[3];
@@ -24,20 +24,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) pool(const T* x, T* y, Siz
   constexpr int SMALL[3] = {WINDOW_0, WINDOW_1, WINDOW_2};
   constexpr int BATCH = UNROLLED ? WINDOW_0 * WINDOW_1 * WINDOW_2 : 8;
   const int lane = threadIdx.x % LANES;
-  Index number = thread_number() / LANES, channel, corner[3], place = 0;
+  Index number = thread_number() / LANES, corner[3];
   // Spare threads repeat the last output, since all must take part in the shuffles.
   const bool spare = number >= (Index)sizes.outputs;
   if (spare) number = (Index)sizes.outputs - 1;
-  if constexpr (CHANNELS_LAST) channel = sizes.channels.split(number) * VECTOR;
+  const Pixel pixel = sizes.pixels.find(number);
 #pragma unroll
-  for (int axis = 2; axis >= 0; axis--) {
-    const Index step = sizes.shape[axis].split(number);
-    corner[axis] = step * (Index)sizes.stride[axis] - (Index)sizes.before[axis];
-    place += step * (Index)sizes.y[2 + axis];
+  for (int axis = 0; axis < 3; axis++) {
+    corner[axis] = pixel.place[axis] * (Index)sizes.stride[axis] - (Index)sizes.before[axis];
   }
-  if constexpr (!CHANNELS_LAST) channel = sizes.channels.split(number);
-  x += number * (Index)sizes.x[0] + channel * (Index)sizes.x[1];
-  y += number * (Index)sizes.y[0] + channel * (Index)sizes.y[1] + place;
+  x += pixel.image_offset(sizes.x);
+  y += pixel.offset(sizes.y);
   await_predecessor();
 
   constexpr Sum LEAST_BYTE = same<T, int8> ? -128 : 0;
@@ -86,8 +83,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) pool(const T* x, T* y, Siz
     }
   }
   if constexpr (AVERAGE) {
+    const Sum share = Sum(1) / counted;  // Its rounding is lost in that to a half type.
 #pragma unroll
-    for (int i = 0; i < VECTOR; i++) results[i] /= counted;
+    for (int i = 0; i < VECTOR; i++) {
+      results[i] = is_half<T> ? results[i] * share : results[i] / counted;
+    }
   }
   if (lane == 0 && !spare) store<VECTOR>(y, results);
 }

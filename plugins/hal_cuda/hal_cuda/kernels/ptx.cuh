@@ -133,10 +133,16 @@ __device__ inline Item* in_block(Item* shared, unsigned rank) {
 
 // Asynchronous copies and loads of matrices (capability 8.0).
 
-// Copies 16 bytes to shared memory, or writes zeros there if they are not `present`.
-__device__ inline void copy_async(unsigned destination, const void* source, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               ::"r"(destination), "l"(source), "r"(present ? 16 : 0) : "memory");
+// Fills 4, 8 or 16 BYTES of shared memory: the first `present` from `source`, the rest with zeros.
+template <int BYTES>
+__device__ inline void copy_async(unsigned destination, const void* source, int present) {
+  if constexpr (BYTES == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 ::"r"(destination), "l"(source), "r"(present) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                 ::"r"(destination), "l"(source), "n"(BYTES), "r"(present) : "memory");
+  }
 }
 
 // Writes a word four times, where `copy_async` would have copied.
