@@ -134,16 +134,21 @@ def test_each_float32_tiling_keeps_every_bit_of_its_operands(gpu, batch, channel
 
 
 @pytest.mark.parametrize(
-    ("side", "channels", "filters", "taps"),
-    [(60, 116, 116, 1), (40, 58, 58, 1), (9, 250, 255, 3), (50, 64, 1, 3), (33, 6, 40, 5)],
+    ("side", "channels", "filters", "taps", "groups"),
+    [
+        *((60, 116, 116, 1, 1), (40, 58, 58, 1, 1), (9, 250, 255, 3, 1), (50, 64, 1, 3, 1)),
+        *((33, 6, 40, 5, 1), (20, 96, 96, 3, 4), (7, 144, 150, 7, 3), (14, 24, 27, 1, 3)),
+    ],
 )
-def test_channels_that_fill_no_vectors_run_on_tensor_cores(gpu, side, channels, filters, taps):
+def test_any_even_channels_run_on_tensor_cores(gpu, side, channels, filters, taps, groups):
     if gpu.info.capability < (8, 0):
         pytest.skip("this GPU has no asynchronous copies")
-    shapes = (2, side, side, channels), (filters, taps, taps, channels), (2, side, side, filters)
+    image = 2, side, side
+    shapes = (*image, channels), (filters, taps, taps, channels // groups), (*image, filters)
     x, w, residual = (np.moveaxis(normal(*shape, dtype=np.float16), -1, 1) for shape in shapes)
     bias = normal(filters, dtype=np.float16) * 8
     settings = {**PADDED, "padding": ((taps // 2,) * 2,) * 2, "activation": "relu"}
+    settings["groups"] = groups
     expected = reference.conv(x, w, bias, residual=residual * 8, **settings)
     wider = gpu.full((2, side, side, filters + 8), 7, np.float16)
     args = [gpu.tensor(operand) for operand in (x, w, bias)]

@@ -165,7 +165,7 @@ def attended(q, k, v, allowed=True, added=0):
 
 @pytest.mark.parametrize("dtype", ["float16", hal.bfloat16, "float32"])
 @pytest.mark.parametrize(
-    ("depth", "width"), [(64, 64), (128, 128), (40, 24), (192, 136), (256, 256)]
+    ("depth", "width"), [(64, 64), (128, 128), (40, 24), (192, 136), (256, 256), (36, 26)]
 )
 def test_attention_over_several_tiles(gpu, depth, width, dtype):
     for length, keys, causal in (
@@ -196,6 +196,19 @@ def test_attention_with_masks_that_hide_whole_rows(gpu, dtype):
     added = normal(2, 1, 1, 150, dtype="float32" if dtype == "float16" else dtype)
     added[0, ..., :70] = added[1] = np.finfo(added.dtype).min
     check(gpu, attended(q, k, v, added=added), hal.attention, q, k, v, added)
+
+
+@pytest.mark.parametrize("depth", [64, 60, 128, 256])
+def test_blocks_that_share_the_keys_agree_on_what_is_hidden(gpu, depth):
+    q = normal(1, 2, 150, depth, dtype="float16") * 3
+    k, v = (normal(1, 2, 1700, depth, dtype="float16", seed=seed) for seed in (1, 2))
+    allowed = normal(1, 1, 150, 1700) > 0
+    allowed[:, :, 7], allowed[:, :, 8, 64:], allowed[:, :, 9, :1690] = False, False, False
+    names = check(gpu, attended(q, k, v, allowed), hal.attention, q, k, v, allowed)
+    assert ("attention_tiled_64" in names) == (gpu.info.capability >= (8, 0))
+    check(gpu, attended(q, k, v, np.tri(150, 1700)), hal.attention, q, k, v, causal=True)
+    one = q[:, :, :1].copy()
+    check(gpu, attended(one, k, v), hal.attention, one, k, v)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

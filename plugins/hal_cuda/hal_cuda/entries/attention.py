@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from hal_core.contract import AttentionProblem, Entry, ceil_div
+from hal_core.contract import AttentionProblem, Entry, ceil_div, pad_up
 from hal_cuda.entries import attention_cudnn
 from hal_cuda.entries.expression import stored_as
-from hal_cuda.entries.kernel import Kernel, allows_vectors, divisors
+from hal_cuda.entries.kernel import Kernel, divisors, vector_width
 
 if TYPE_CHECKING:
     from hal_cuda.context import CudaContext
@@ -19,17 +19,22 @@ _TILE = 64  # keys at a time, columns in a panel, and the plain kernel's queries
 _MOST_PANELS = 4
 _PANEL_ROW_BYTES = 128
 _REGISTERS = 65536  # of a multiprocessor
+_VECTOR = 8
+_MOST_PARTS = 8
+_FEWEST_TILES = 5
+"""Of keys, for a block that shares them. With fewer, joining costs more than it saves."""
+_QUERIES_TO_FILL = 160  # for each multiprocessor
 
 
 def entries(context: CudaContext, problem: AttentionProblem) -> Iterator[Entry]:
     """Offer tensor cores for aligned half-precision rows, and the plain kernel for anything."""
     given, problem = problem, _heads_as_queries(problem)
-    q, k, v, y = problem.q, problem.k, problem.v, problem.y
+    q, v = problem.q, problem.v
     if (
         context.capability >= (8, 0)
         and q.dtype.itemsize == 2
         and max(q.shape[3], v.shape[3]) <= _MOST_PANELS * _TILE
-        and all(allows_vectors(spec, 3, 8) for spec in (q, k, v, y))
+        and _run(problem) > 1
     ):
         # More queries share each tile of keys, which pays once the heads are large.
         choices = (128, 64) if q.shape[3] > _TILE else (64, 128)
@@ -37,8 +42,23 @@ def entries(context: CudaContext, problem: AttentionProblem) -> Iterator[Entry]:
             if kernel := tiled_kernel(context, problem, queries):
                 build = partial(kernel.build, context)
                 yield Entry(name=f"attention_tiled_{queries}", rank=60 - place, build=build)
-        yield from attention_cudnn.entries(context, given)
+        if _run(problem) == _VECTOR:
+            yield from attention_cudnn.entries(context, given)
     yield Entry(name="attention_plain", rank=10, build=lambda: plain_kernel(problem).build(context))
+
+
+def _run(problem: AttentionProblem) -> int:
+    return vector_width((problem.q, problem.k, problem.v, problem.y), 3, _VECTOR)
+
+
+def _parts(context: CudaContext, problem: AttentionProblem, queries: int, resident: int) -> int:
+    """Return how many blocks share the keys. Each mostly waits, so few leave the GPU idle."""
+    if context.capability != (9, 0):
+        return 1
+    batch, heads, length, _ = problem.q.shape
+    slots = min(resident * queries, _QUERIES_TO_FILL) * context.multiprocessors
+    room = slots // (batch * heads * pad_up(length, queries))
+    return max(1, min(room, ceil_div(problem.k.shape[2], _TILE) // _FEWEST_TILES, _MOST_PARTS))
 
 
 def tiled_kernel(context: CudaContext, problem: AttentionProblem, queries: int) -> Kernel | None:
@@ -48,21 +68,23 @@ def tiled_kernel(context: CudaContext, problem: AttentionProblem, queries: int) 
     if shared_bytes > context.max_shared_bytes:
         return None
     registers = 128 if panels <= 2 else 256
+    resident = min(context.max_shared_bytes // shared_bytes, _REGISTERS // (registers * threads))
+    parts = _parts(context, problem, queries, resident)
     return _kernel(
         problem,
         queries,
-        1,
+        parts,
         {
             "PANELS": panels,
             "MASKS_KEYS": bool(problem.mask and not problem.mask.strides[2]),
             "WARP_GROUPS": context.capability == (9, 0),
-            "RESIDENT": min(
-                context.max_shared_bytes // shared_bytes, _REGISTERS // (registers * threads)
-            ),
+            "RESIDENT": resident,
+            "RUN": _run(problem),
         },
         file="attention_tiled",
         threads=threads,
         shared_bytes=shared_bytes,
+        cluster=parts,
     )
 
 
@@ -89,7 +111,7 @@ def _heads_as_queries(problem: AttentionProblem) -> AttentionProblem:
 def _kernel(
     problem: AttentionProblem, queries: int, parts: int, settings: dict[str, Any], **launch: Any
 ) -> Kernel:
-    """A block makes one of `parts` of the columns of that many queries."""
+    """`parts` blocks share the work on that many queries."""
     (batch, heads, length, depth), (_, groups, keys, width) = problem.q.shape, problem.v.shape
     tiles, mask = ceil_div(length, queries), problem.mask
     return Kernel(
@@ -102,7 +124,7 @@ def _kernel(
         sizes={
             "shape": [length, keys, depth, width],
             "diagonal": keys if problem.diagonal is None else problem.diagonal,
-            "counts": divisors((tiles, parts, heads, heads // groups)),
+            "counts": divisors((parts, tiles, heads, heads // groups)),
             "strides": [spec.strides if spec else (0,) * 4 for spec in problem.operands],
             "scale": float(problem.scale),
         },

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hal_core.contract import Entry, Packing, Run, TensorSpec, ceil_div, channels_last_order, pad_up
 from hal_cuda.entries.elementwise import weight_packing
@@ -41,21 +42,41 @@ _RESERVED_BYTES = 1024
 
 def entries(context: CudaContext, problem: Conv) -> Iterator[Entry]:
     """Offer the tilings that suit this shape, best guess first."""
-    x, w = problem.x, problem.w
+    if problem.groups > 1 and not _may_be_ragged(problem):
+        return
+    group = _one_group(problem)
+    x, w, y = group.x, group.w, group.y
     itemsize = x.dtype.itemsize
     x_run, y_run = (2, 1) if _may_be_ragged(problem) else (WIDEST_ACCESS // itemsize, _VECTOR)
-    if itemsize > 4 or not (suits_fragments(context, problem, y_run) and is_vectorised(x, x_run)):
+    if itemsize > 4 or not (suits_fragments(context, group, y_run) and is_vectorised(x, x_run)):
         return
     geometry = (*x.shape[2:], *problem.stride, *problem.dilation, *sum(problem.padding, ()))
     if max(geometry) * max(w.shape[2:]) >= NARROW_LIMIT // 2:  # coordinates are always 32-bit
         return
     packing = filter_packing(context, problem)
-    rank = _rank(context, problem)
-    for tiling in tilings(context, problem):
+    # Each group adds as many blocks as another batch would.
+    stacked = replace(group, y=replace(y, shape=(y.shape[0] * problem.groups, *y.shape[1:])))
+    rank = _rank(context, problem) if problem.groups == 1 else _grouped_rank(context, stacked)
+    for tiling in tilings(context, stacked):
         if sum(_shared_bytes(problem, tiling)) <= context.max_shared_bytes:
             build = partial(_build, context, problem, tiling)
             yield Entry(name=str(tiling), rank=rank, packing=packing, build=build)
             rank = ALTERNATIVE
+
+
+def _one_group(problem: Conv) -> Conv:
+    if problem.groups == 1:
+        return problem
+
+    def cut(spec: TensorSpec, axis: int) -> TensorSpec:
+        shape = list(spec.shape)
+        shape[axis] //= problem.groups
+        return replace(spec, shape=tuple(shape))
+
+    axes = {"x": 1, "w": 0, "bias": 0, "residual": 1, "y": 1}
+    specs = {name: getattr(problem, name) for name in axes}
+    cuts: dict[str, Any] = {name: spec and cut(spec, axes[name]) for name, spec in specs.items()}
+    return replace(problem, groups=1, **cuts)
 
 
 def filter_packing(context: CudaContext, problem: Conv) -> Packing | None:
@@ -123,6 +144,13 @@ def _rank(context: CudaContext, problem: Conv) -> int:
     return FIRST_CHOICE + 10 if ahead and context.capability == (9, 0) else UNFUSED + 1
 
 
+def _grouped_rank(context: CudaContext, group: Conv) -> int:
+    """cuDNN packs groups of these widths into one tile, and is several times slower on most."""
+    channels, filters = group.x.shape[1], group.y.shape[1]
+    is_behind = channels == filters and channels in (2, 4, 8, 16) and not is_small(context, group)
+    return ALTERNATIVE if is_behind or context.capability != (9, 0) else FIRST_CHOICE + 10
+
+
 def _favours_winograd(context: CudaContext, problem: Conv) -> bool:
     """cuDNN's needs many channels, whole patches and much work to make up for its transforms."""
     w, y = problem.w, problem.y
@@ -148,6 +176,7 @@ def suits_fragments(context: CudaContext, problem: Conv, run: int = _VECTOR) -> 
 
 def tiled_kernel(context: CudaContext, problem: Conv, tiling: Tiling) -> Kernel:
     """Describe a launch of conv_tiled.cu."""
+    groups, operands, problem = problem.groups, problem.operands, _one_group(problem)
     x, w, y = problem.x, problem.w, problem.y
     pixels, filters, depth = product_shape(problem)
     slices = ceil_div(slices_of(problem), tiling.split)
@@ -187,6 +216,7 @@ def tiled_kernel(context: CudaContext, problem: Conv, tiling: Tiling) -> Kernel:
             "RESIDENT": max(1, resident if resident < 4 else resident // 2 * 2),
             "STEPS": min(ceil_div(depth * x.dtype.itemsize, _STEP_BYTES), ROW_BYTES // _STEP_BYTES),
             "POINTWISE": is_pointwise(problem),
+            "GROUPED": groups > 1,
             "X_RUN": x_run,
             "RUN": y_run,
         },
@@ -195,15 +225,17 @@ def tiled_kernel(context: CudaContext, problem: Conv, tiling: Tiling) -> Kernel:
             "slices": slices,
             "ring_bytes": ring_bytes,
             "factors_at": ring_bytes + inbox_bytes,
-            "counts": divisors((column_tiles, y.shape[3], y.shape[2], x.shape[1], w.shape[3])),
+            "counts": divisors(
+                (column_tiles, groups, y.shape[3], y.shape[2], x.shape[1], w.shape[3])
+            ),
             "steps": [_filter_step(problem), pixel_step(x), *result_steps(problem)],
             "x_shape": x.shape[2:],
             "stride": problem.stride,
             "dilation": problem.dilation,
             "before": [before for before, _ in problem.padding],
         },
-        operands=problem.operands,
-        blocks=ceil_div(pixels, tiling.rows) * column_tiles * tiling.split,
+        operands=operands,
+        blocks=ceil_div(pixels, tiling.rows) * groups * column_tiles * tiling.split,
         threads=tiling.threads,
         shared_bytes=shared_bytes,
         cluster=tiling.split,

@@ -8,7 +8,7 @@ struct Strides { int64 sample, head, row, column; };
 
 struct Sizes {
   int64 length, keys, depth, width, diagonal;
-  Divisor tiles, panels, heads, sharers;  // `sharers` heads have the same keys
+  Divisor parts, tiles, heads, sharers;  // `sharers` heads have the same keys
   Strides q, k, v, mask, y;
   double scale;
 };
@@ -21,14 +21,15 @@ struct Task {
   const T *q, *k, *v;
   const MASK* mask;
   T* y;
-  Index first, panel, end;  // its first query, its part of y's columns, and the end of its keys
+  Index first, end;  // its first query, and the end of its keys
+  Index part;  // of the blocks that share those queries
 
   __device__ Task(const T* qs, const T* ks, const T* vs, const MASK* masks, T* ys, int queries,
                   const Sizes& sizes) {
     Index sample = blockIdx.x;
+    part = sizes.parts.split(sample);
     // Late queries see the most keys, so they start first.
     first = ((Index)sizes.tiles.value - 1 - sizes.tiles.split(sample)) * queries;
-    panel = sizes.panels.split(sample);
     const Index head = sizes.heads.split(sample), group = sizes.sharers.quotient(head);
     q = qs + sample * sizes.q.sample + head * sizes.q.head;
     k = ks + sample * sizes.k.sample + group * sizes.k.head;

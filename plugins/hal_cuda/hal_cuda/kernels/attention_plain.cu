@@ -35,7 +35,7 @@ attention_plain(const T* q, const T* k, const T* v, const MASK* mask, T* y, Size
   __shared__ __align__(16) Sum left[KEYS][PITCH], right[TERMS][PITCH];
   const Task task(q, k, v, mask, y, TILE, sizes);
   const int row = threadIdx.x / 16 * 4, column = threadIdx.x % 16 * 4;
-  const Index first_column = task.panel * TILE;
+  const Index first_column = task.part * TILE;
   Sum sums[4][4] = {}, totals[4] = {}, tops[4];
 #pragma unroll
   for (Sum& top : tops) top = -infinity();

@@ -2,7 +2,8 @@
 //
 // Each warp has 16 queries. In shared memory a tile is PANELS panels of 64 columns, whose 16-byte
 // chunks are swizzled by the row's number. One tile of keys and values loads while another is used.
-// MASKS_KEYS says that all queries have the same mask, which a warp then loads once.
+// MASKS_KEYS says that all queries have the same mask, which a warp then loads once. Rows are read
+// and written RUN elements at a time. The blocks of a cluster take the tiles of keys in turn.
 
 #include "attention.cuh"
 #include "products.cuh"
@@ -27,9 +28,11 @@ __device__ inline void load_tile(unsigned tile, const T* from, Index step, Index
   for (int down = 0; down < ROWS; down += THREADS / 8) {
     const T* source = from + ((row + down) * step + chunk * 8);
 #pragma unroll
-    for (int panel = 0; panel < PANELS; panel++) {
-      const bool present = row + down < rows && panel * 64 + chunk * 8 < width;
-      copy_async<16>(to + (panel * ROWS + down) * 128, source + panel * 64, present ? 16 : 0);
+    for (int i = 0; i < PANELS * 8; i += RUN) {
+      const int panel = i / 8, further = panel * 64 + i % 8;
+      const bool present = row + down < rows && further + chunk * 8 < width;
+      copy_async<RUN * 2>(to + (panel * ROWS + down) * 128 + i % 8 * 2, source + further,
+                          present ? RUN * 2 : 0);
     }
   }
 }
@@ -107,6 +110,49 @@ __device__ inline unsigned rounded(float low, float high) {
   return BFLOAT ? pair_to_bfloat16(low, high) : pair_to_float16(low, high);
 }
 
+// Adds what the cluster's other blocks have found to its first block's, in a fixed order.
+__device__ inline void join_parts(float (&sums)[PANELS][8][4], float (&totals)[2], float (&tops)[2],
+                                  int part, int parts) {
+#if WARP_GROUPS
+  float4* own = reinterpret_cast<float4*>(dynamic_shared()) + threadIdx.x;
+  if (part > 0) {
+    own[0] = {tops[0], tops[1], totals[0], totals[1]};
+#pragma unroll
+    for (int tile = 0; tile < PANELS * 8; tile++) {
+      store<4>(&own[(tile + 1) * THREADS].x, sums[tile / 8][tile % 8]);
+    }
+  }
+  cluster_arrive();
+  cluster_wait();
+  for (int other = 1; part == 0 && other < parts; other++) {
+    const float4* theirs = in_block(own, other);
+    Packed<float, 4> found;
+    found.load(&theirs->x);
+    float kept[2], taken[2];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const float top = fmaxf(tops[half], found.item[half]);
+      kept[half] = weight_of(tops[half] - base_of(top));
+      taken[half] = weight_of(found.item[half] - base_of(top));
+      totals[half] = totals[half] * kept[half] + found.item[2 + half] * taken[half];
+      tops[half] = top;
+    }
+#pragma unroll
+    for (int tile = 0; tile < PANELS * 8; tile++) {
+      found.load(&theirs[(tile + 1) * THREADS].x);
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        float& sum = sums[tile / 8][tile % 8][i];
+        sum = sum * kept[i / 2] + found.item[i] * taken[i / 2];
+      }
+    }
+  }
+  // A block's memory ends with it.
+  cluster_arrive();
+  cluster_wait();
+#endif
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 attention_tiled(const T* q, const T* k, const T* v, const MASK* mask, T* y, Sizes sizes) {
   const Task task(q, k, v, mask, y, QUERIES, sizes);
@@ -120,8 +166,8 @@ attention_tiled(const T* q, const T* k, const T* v, const MASK* mask, T* y, Size
   const Index seen_by_any = first < sizes.length ? first + TOGETHER + sizes.diagonal : 0;
   const float scale = sizes.scale * (IS_NATURAL ? 1 : LOG2_E);
   float sums[PANELS][8][4] = {}, totals[2] = {}, tops[2] = {-infinity(), -infinity()};
-  auto load_keys = [&](Index key) {
-    const unsigned to = tiles + (key & KEYS ? 2 * TILE_BYTES : 0);
+  const Index first_key = task.part * KEYS, key_step = (Index)sizes.parts.value * KEYS;
+  auto load_keys = [&](Index key, unsigned to) {
     const Index rows = (Index)sizes.keys - key, k_step = sizes.k.row, v_step = sizes.v.row;
     load_tile<KEYS>(to, task.k + key * k_step, k_step, rows, sizes.depth);
     load_tile<KEYS>(to + TILE_BYTES, task.v + key * v_step, v_step, rows, sizes.width);
@@ -129,19 +175,21 @@ attention_tiled(const T* q, const T* k, const T* v, const MASK* mask, T* y, Size
   };
   await_predecessor<false>();
 
-  if (task.end > 0) {
+  if (first_key < task.end) {
     load_tile<QUERIES>(queries, task.q + task.first * sizes.q.row, sizes.q.row,
                        sizes.length - task.first, sizes.depth);
-    load_keys(0);
+    load_keys(first_key, tiles);
   }
-  for (Index key = 0; key < task.end; key += KEYS) {
+  unsigned buffer = 0;
+  for (Index key = first_key; key < task.end; key += key_step) {
     await_copies<0>();
     if constexpr (WARP_GROUPS) publish_to_products();
     __syncthreads();
-    if (key + KEYS < task.end) load_keys(key + KEYS);
+    const unsigned keys = tiles + buffer;
+    buffer = 2 * TILE_BYTES - buffer;
+    if (key + key_step < task.end) load_keys(key + key_step, tiles + buffer);
     if (key >= seen_by_any) continue;
 
-    const unsigned keys = tiles + (key & KEYS ? 2 * TILE_BYTES : 0);
     float scores[8][4] = {}, masks[2];
     if constexpr (MASKS_KEYS) {
       masks[0] = task.mask_at(0, key + lane * 2, sizes);
@@ -194,8 +242,10 @@ attention_tiled(const T* q, const T* k, const T* v, const MASK* mask, T* y, Size
     multiply_values(sums, weights, keys + TILE_BYTES);
   }
 
-  // The results pass through the queries' memory, to leave in 16-byte stores.
   __syncthreads();
+  if (sizes.parts.value > 1) join_parts(sums, totals, tops, task.part, sizes.parts.value);
+  if (task.part > 0) return;
+  // The results pass through the queries' memory, to leave in wide stores.
   char* staged = dynamic_shared();
 #pragma unroll
   for (int half = 0; half < 2; half++) {
@@ -213,9 +263,15 @@ attention_tiled(const T* q, const T* k, const T* v, const MASK* mask, T* y, Size
 #pragma unroll
   for (int i = 0; i < PANELS * 4; i++) {
     const int from = warp * 16 + i % 4 * 4 + lane / 8, chunk = i / 4 * 8 + lane % 8;
-    if (task.first + from >= (Index)sizes.length || chunk * 8 >= (int)sizes.width) continue;
-    Packed<T, 8> packed;
-    packed.load(reinterpret_cast<const T*>(staged + place_in<QUERIES>(0, from, chunk)));
-    packed.store(task.y + (task.first + from) * (Index)sizes.y.row + chunk * 8);
+    if (task.first + from >= (Index)sizes.length) continue;
+    const T* results = reinterpret_cast<const T*>(staged + place_in<QUERIES>(0, from, chunk));
+    T* to = task.y + (task.first + from) * (Index)sizes.y.row + chunk * 8;
+#pragma unroll
+    for (int done = 0; done < 8; done += RUN) {
+      if (chunk * 8 + done >= (int)sizes.width) break;
+      Packed<T, RUN> packed;
+      packed.load(results + done);
+      packed.store(to + done);
+    }
   }
 }

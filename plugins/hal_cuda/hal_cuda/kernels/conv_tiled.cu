@@ -10,10 +10,10 @@
 #include "fragments.cuh"
 
 struct Sizes {
-  int64 pixels, filters, depth;
+  int64 pixels, filters, depth;  // of one group
   int64 slices;  // for each block
   int64 ring_bytes, factors_at;
-  Divisor column_tiles, y_width, y_height, channels, taps_w;
+  Divisor column_tiles, groups, y_width, y_height, channels, taps_w;
   int64 w_step, x_step, residual_step, y_step;  // between filters, and between pixels
   int64 x_height, x_width, stride_h, stride_w, dilation_h, dilation_w, top, left;
 };
@@ -185,6 +185,14 @@ conv_tiled(Operands operands, Sizes sizes) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, rank = blockIdx.x % SPLIT;
   Index row_tile = blockIdx.x / SPLIT;
   const Index first_filter = sizes.column_tiles.split(row_tile) * COLUMNS;
+#if GROUPED
+  const Index own_group = sizes.groups.split(row_tile), earlier = own_group * (Index)sizes.filters;
+  operands.x += own_group * (Index)sizes.channels.value;
+  operands.w += earlier * (Index)sizes.w_step;
+  operands.bias += earlier;
+  operands.residual += earlier;
+  operands.y += earlier;
+#endif
   const Index first_slice = rank * (Index)sizes.slices;
   const Index all_slices = ((Index)sizes.depth + SLICE - 1) / SLICE;
   const int slices = min((Index)sizes.slices, all_slices - first_slice);
