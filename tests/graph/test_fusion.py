@@ -199,6 +199,28 @@ def test_zeros_round_an_image_are_the_convolutions_own(draw, layout, channels, s
     assert ("pad" not in steps(function, x)) == is_folded
 
 
+@pytest.mark.parametrize(
+    ("image", "settings", "window"),
+    [
+        ((4, 9), {"padding": 6, "dilation": 6}, (1, 3)),
+        ((1, 1), {"padding": "same"}, (1, 1)),
+        ((2, 2), {"padding": 1, "stride": 2}, (2, 2)),
+        ((2, 3), {"padding": ((2, 0), (0, 2)), "stride": 3, "flip": True}, (1, 3)),
+        ((1, 5), {"padding": ((3, 5), (1, 1)), "dilation": (4, 1)}, (2, 3)),
+        ((2, 2), {"padding": 1}, (3, 3)),
+    ],
+)
+def test_taps_that_meet_only_padding_are_left_out(draw, image, settings, window):
+    w, x = draw(4, 3, 3, 2), draw(1, *image, 2)
+
+    def function(x):
+        return hal.conv(x, w, layout="channels_last", **settings) * 2
+
+    assert steps(function, x) == ["conv multiply"]
+    (step,) = hal.jit(function).explain(x)
+    assert step.nbytes == x.nbytes + function(x).nbytes + w.nbytes // 9 * math.prod(window)
+
+
 @pytest.mark.parametrize(("stride", "entry"), [(8, "linear"), (7, "conv")])
 def test_windows_that_tile_an_image_are_rows_of_a_product(draw, stride, entry):
     w, bias, x = draw(5, 3, 8, 8), draw(5), draw(2, 3, 17, 24)

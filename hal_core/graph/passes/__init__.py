@@ -19,7 +19,7 @@ from hal_core.graph.passes.maps import fuse_maps
 from hal_core.graph.passes.masks import drop_plain_masks
 from hal_core.graph.passes.neighbours import merge_neighbours
 from hal_core.graph.passes.norms import find_norms
-from hal_core.graph.passes.padding import fold_padding
+from hal_core.graph.passes.padding import drop_idle_taps, fold_padding
 from hal_core.graph.passes.patches import cut_patches
 from hal_core.graph.passes.rotations import read_halves_together
 from hal_core.graph.passes.scales import fold_scales
@@ -34,6 +34,7 @@ _WITHOUT_MAPS: Sequence[Pass] = (
     respell,
     find_integer_work,
     fold_padding,
+    drop_idle_taps,
     cut_patches,
     find_norms,
     restore_group_norms,
