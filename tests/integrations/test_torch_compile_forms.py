@@ -34,3 +34,12 @@ def test_cudas_forms_of_attention_are_read_by_their_schemas(kind, causal):
     values = [given.get(argument.name) for argument in backward._schema.arguments]
     ours = decompositions()[backward](*values[:-1], scale=0.3)
     assert_close(ours, torch.autograd.grad(y, inputs, dy))
+
+
+def test_a_float32_mask_is_not_rounded_to_the_type_of_the_queries():
+    q, v = torch.zeros(1, 1, 2, 8, dtype=torch.float16), torch.eye(2, 8).half()[None, None]
+    mask = torch.tensor([4096.0, 4097.0])  # float16 has no number between 4096 and 4100.
+    q, v, added = map(hal.from_dlpack, (q, v, mask))
+    row = TABLE[aten._scaled_dot_product_flash_attention_for_cpu.default]
+    (y,) = row.function(q, q, v, 0.0, False, added, None)
+    assert_close(torch.from_dlpack(y)[0, 0, 0, :2], mask.softmax(0).half())

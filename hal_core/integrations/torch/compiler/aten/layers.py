@@ -172,7 +172,8 @@ def _attention(
     mask: Tensor | None,
     scale: float | None,
 ) -> Any:
-    mask = mask if mask is None or mask.dtype.kind == "b" else cast(mask, q.dtype)
+    if mask is not None and mask.dtype.kind != "b" and mask.dtype.itemsize < q.dtype.itemsize:
+        mask = cast(mask, q.dtype)
     return (hal.attention(q, k, v, mask, scale=scale, causal=causal),)
 
 
