@@ -164,9 +164,22 @@ def _inherited_order(node: Node, strides: dict[Node, Sizes]) -> Sizes:
     for user in node.users:
         if user.kind in IMAGES and user.inputs[0] == whole:
             return image_order(user)
+        if user.kind in IMAGES and node.is_copy and user.inputs[0].node is node:
+            return _order_for_view(whole, user.inputs[0], image_order(user))
     for use in node.uses:
         if use.node in strides and len(use.shape) == len(whole.shape):
             found = Spot(Region(), strides[use.node]).locate(use.node, use[1:])
             if found and found[0] != use.strides and use.compact().shape == use.shape:
                 return memory_order(use.shape, found[0])
     return node.layout.order
+
+
+def _order_for_view(whole: Use, view: Use, order: Sizes) -> Sizes:
+    """Return the order of axes that gives a view which merges some, as a shuffle does, `order`."""
+
+    def rank(axis: int) -> tuple[int, int]:
+        step = whole.strides[axis]
+        inside = [(view.strides[n], place) for place, n in enumerate(order)]
+        return max((pair for pair in inside if pair[0] <= step), default=(0, 0))[1], -step
+
+    return tuple(sorted(range(len(whole.shape)), key=rank))

@@ -221,6 +221,30 @@ def test_taps_that_meet_only_padding_are_left_out(draw, image, settings, window)
     assert step.nbytes == x.nbytes + function(x).nbytes + w.nbytes // 9 * math.prod(window)
 
 
+@pytest.mark.parametrize(("order", "copies"), [((0, 1), 0), ((1, 0), 2), ((0, 0), 2)])
+def test_slices_that_are_joined_again_in_order_are_not_copied(draw, order, copies):
+    first, inner, last = draw(8, 3, 1, 1), draw(5, 5, 1, 1), draw(2, 16, 1, 1)
+
+    def function(x):
+        y = hal.conv(x, first)
+        halves = y[:, :3], y[:, 3:]
+        joined = hal.concat([*(halves[n] for n in order), hal.conv(halves[1], inner)], 1)
+        return hal.conv(joined, last[:, : joined.shape[1]])
+
+    assert steps(function, draw(2, 3, 4, 5)).count("concat") == copies
+
+
+@pytest.mark.parametrize("start", [0, 2, 3])
+def test_a_shuffle_keeps_channels_last(draw, start):
+    first, last = draw(6, 3, 1, 1), draw(2, 6 - start, 1, 1)
+
+    def function(x):
+        y = hal.conv(x.transpose(0, 3, 1, 2), first).reshape(2, 2, 3, 4, 5)
+        return hal.conv(y.transpose(0, 2, 1, 3, 4).reshape(2, 6, 4, 5)[:, start:], last)
+
+    assert steps(function, draw(2, 4, 5, 3))[:-1] == ["conv", "copy", "conv"]
+
+
 @pytest.mark.parametrize(("stride", "entry"), [(8, "linear"), (7, "conv")])
 def test_windows_that_tile_an_image_are_rows_of_a_product(draw, stride, entry):
     w, bias, x = draw(5, 3, 8, 8), draw(5), draw(2, 3, 17, 24)

@@ -108,3 +108,13 @@ def channel_axis(node: Node) -> int:
 def product_inputs(node: Node) -> list[Any]:
     """Return a product's x, w, bias and residual."""
     return [*node.inputs, None][:4]
+
+
+def cut_in_two(use: Use, axis: int, length: int) -> tuple[Use, ...]:
+    """Return the first `length` places of a view along an axis, and the rest."""
+    parts = []
+    for start, size in ((0, length), (length, use.shape[axis] - length)):
+        shape = (*use.shape[:axis], size, *use.shape[axis + 1 :])
+        offset = use.offset + start * use.strides[axis]
+        parts.append(Use(use.node, shape, plain(shape, use.strides), offset))
+    return tuple(parts)

@@ -6,7 +6,7 @@ from typing import Any
 
 from hal_core.graph.graph import Graph, layout_for, new_map
 from hal_core.graph.nodes import Node, Use
-from hal_core.graph.strides import plain
+from hal_core.graph.passes.matching import cut_in_two
 
 
 def merge_neighbours(graph: Graph) -> bool:
@@ -31,23 +31,14 @@ def _merge(graph: Graph, first: Node, second: Node, axis: int) -> bool:
     for a, b in zip(first.inputs, second.inputs, strict=True):
         if type(a) is Use:
             both = Use(a.node, tuple(shape), a.strides, a.offset)
-            if _slices(both, axis, length) != (a, b):
+            if cut_in_two(both, axis, length) != (a, b):
                 return False
         inputs.append(both if type(a) is Use else a)
     layout = layout_for(first.whole._replace(shape=tuple(shape)), order=first.layout.order)
     merged = Node("map", layout, inputs, function=first.function, formula=first.formula)
     merged.options, merged.origins = first.options, first.origins + second.origins
-    parts = _slices(graph.add(merged, first).whole, axis, length)
+    parts = cut_in_two(graph.add(merged, first).whole, axis, length)
     for node, part in zip((first, second), parts, strict=True):
         node.become(new_map("copy", [part], node.layout))
         node.origins = ()
     return True
-
-
-def _slices(use: Use, axis: int, length: int) -> tuple[Use, ...]:
-    parts = []
-    for start, size in ((0, length), (length, use.shape[axis] - length)):
-        shape = (*use.shape[:axis], size, *use.shape[axis + 1 :])
-        offset = use.offset + start * use.strides[axis]
-        parts.append(Use(use.node, shape, plain(shape, use.strides), offset))
-    return tuple(parts)

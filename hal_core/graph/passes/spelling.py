@@ -7,8 +7,9 @@ from typing import Any
 from hal_core.contract._arrays import is_float
 from hal_core.contract.operations.linear import LINEAR
 from hal_core.contract.operations.quantized_linear import QUANTIZED_LINEAR
-from hal_core.graph.graph import Graph, new_map
+from hal_core.graph.graph import Graph, concatenation, new_map
 from hal_core.graph.nodes import Node, Number, Use
+from hal_core.graph.passes.matching import cut_in_two
 from hal_core.graph.strides import plain
 
 _LINEAR = {"matmul": LINEAR, "quantized_matmul": QUANTIZED_LINEAR}
@@ -16,7 +17,7 @@ _POWERS: dict[float, Any] = {1: "copy", 2: "square", 3: lambda x: x * x * x, -1:
 
 
 def respell(graph: Graph) -> bool:
-    """Powers, products by constant matrices, and concatenations that extend an earlier one."""
+    """Powers, products by constant matrices, and concatenations that could copy less."""
     has_changed = False
     joins: dict[tuple[Any, ...], Node] = {}
     for node in graph.nodes:
@@ -29,7 +30,7 @@ def respell(graph: Graph) -> bool:
             other = new_map("copy", node.inputs, node.layout)
         elif node.kind == "join" and not node.in_place:
             key = node.parameters["axis"], node.dtype, *node.inputs
-            other, joins[key] = _extension(node, joins.get(key[:-1])), node
+            other, joins[key] = _extension(node, joins.get(key[:-1])) or _reunion(node), node
         if other is not None:
             node.become(other)
             has_changed = True
@@ -67,3 +68,22 @@ def _extension(node: Node, earlier: Node | None) -> Node | None:
     )
     parameters = node.parameters | {"windows": windows}
     return Node("join", node.layout, (start, node.inputs[-1]), parameters=parameters)
+
+
+def _reunion(node: Node) -> Node | None:
+    """Join slices that were neighbours, as in YOLO, so that their source can lie inside it."""
+    axis, parts = node.parameters["axis"], node.inputs[:1]
+    for use in node.inputs[1:]:
+        last = parts[-1]
+        shape = (*use.shape[:axis], last.shape[axis] + use.shape[axis], *use.shape[axis + 1 :])
+        both = last._replace(shape=shape)
+        if use.node is last.node and cut_in_two(both, axis, last.shape[axis]) == (last, use):
+            parts[-1] = both
+        else:
+            parts.append(use)
+    if len(parts) == len(node.inputs):
+        return None
+    is_one = len(parts) == 1
+    return (
+        new_map("copy", parts, node.layout) if is_one else concatenation(parts, axis, node.layout)
+    )
