@@ -57,8 +57,7 @@ def _recurrent(step: Callable[..., Any]) -> Operator:
         zeros = xp.full((w.shape[0], x.shape[1], r.shape[2]), 0, x.dtype)
         starts = [zeros if v is None else v for v in (h, c)[: 1 + (step is _lstm)]]
         bias = xp.full((w.shape[0], 2 * w.shape[1]), 0, x.dtype) if bias is None else bias
-        y = xp.device.empty((x.shape[0], *zeros.shape), x.dtype)
-        ends = []
+        shown, ends = {}, []
         for side in range(w.shape[0]):
             (input_bias, state_bias), states = _gates(bias[side], 2), [v[side] for v in starts]
             fed = hal.linear(x, w[side], input_bias)
@@ -66,12 +65,16 @@ def _recurrent(step: Callable[..., Any]) -> Operator:
             for time in range(x.shape[0])[:: -1 if side or node["direction"] == "reverse" else 1]:
                 new = step(node, _activator(node, side), fed[time], *weights, *states)
                 if lengths is None:
-                    y[time, side], states = new[0], new
+                    shown[time, side], states = new[0], new
                 else:
                     is_live = (lengths > time)[:, None]
-                    y[time, side] = hal.where(is_live, new[0], 0)
+                    shown[time, side] = hal.where(is_live, new[0], 0)
                     states = [hal.where(is_live, *pair) for pair in zip(new, states, strict=True)]
             ends.append(states)
+        # Stacked, the states are written straight into their places.
+        rows = [shown[place] for place in sorted(shown)]
+        shape = x.shape[0], *zeros.shape
+        y = hal.stack(rows).reshape(shape) if rows else xp.device.empty(shape, x.dtype)
         finals = [
             hal.stack(states, int(bool(node["layout"]))) for states in zip(*ends, strict=True)
         ]
