@@ -156,6 +156,15 @@ def test_linear_keeps_nan_through_every_epilogue(gpu, activation, dtype):
         assert ("cublaslt_0" in names) == is_fused
 
 
+def test_a_large_instance_norm_with_channels_last_is_not_read_channel_by_channel(gpu):
+    host = normal(2, 64, 64, 128, dtype="float16")
+    x, wide = gpu.tensor(host), host.astype(float)
+    assert hal.plan(hal.group_norm, x, 128, layout="channels_last").entry != "cuda:norm"
+    expected = (wide - wide.mean((1, 2), keepdims=True)) / wide.std((1, 2), keepdims=True)
+    result = hal.group_norm(x, 128, layout="channels_last").numpy()
+    assert reference.relative_error(result, expected) <= reference.TOLERANCE["float16"]
+
+
 def attended(q, k, v, allowed=True, added=0):
     k, v = (np.repeat(x.astype(float), q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = q.astype(float) @ k.swapaxes(2, 3) / np.sqrt(q.shape[3]) + added
@@ -263,6 +272,23 @@ def test_convolutions_read_and_write_ranges_of_channels_in_place(
     assert kernel in entry and "+" not in entry
     check(gpu, expected, hal.conv, *args, layout="channels_last", **options)
     assert not np.delete(whole.numpy(), np.s_[32:72], -1).any()
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)], ids=["first", "last"])
+@pytest.mark.parametrize(
+    ("multiplier", "taps", "dtype"),
+    [(2, 7, "float16"), (3, 3, "float32"), (8, 3, "float16"), (1, 9, "float16"), (2, 3, "int8")],
+)
+def test_depthwise_takes_multipliers_and_wide_windows(gpu, multiplier, taps, dtype, order):
+    x = whole(2, 12, 15, 17, dtype=dtype).transpose(order).copy().transpose(np.argsort(order))
+    w = whole(12 * multiplier, 1, taps, taps, dtype=dtype)
+    geometry = {"stride": (2, 1), "padding": ((2, 3), (4, 0)), "dilation": (1, 1), "groups": 12}
+    expected = reference.conv(x.astype(float), w.astype(float), **geometry)
+    x, w = gpu.tensor(x), gpu.tensor(w)
+    entry = hal.plan(hal.conv, x, w, **geometry).entry
+    assert entry.startswith("cuda:depthwise")
+    with hal.options(entry=entry):
+        np.testing.assert_array_equal(hal.conv(x, w, **geometry).numpy(), expected)
 
 
 @pytest.mark.parametrize("dtype", ["float16", hal.bfloat16])

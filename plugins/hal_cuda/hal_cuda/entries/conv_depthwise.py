@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _THREADS = 128
 _FEW_BLOCKS = 3  # for each multiprocessor
-_MOST_TAPS = 49
+_MOST_TAPS, _MOST_HALF_TAPS = 49, 81
 _MOST_BYTES = 4  # Each takes a whole register once its zero point is taken off.
 _WIDEST_WINDOW = 16
 _THREADS_TO_FILL = 256  # for each multiprocessor
@@ -75,8 +75,12 @@ def depthwise_kernel(
     most = min(most, _MOST_BYTES if x.dtype.itemsize == 1 else WIDEST_ACCESS // x.dtype.itemsize)
     if math.prod(problem.w.shape[2:]) > 9:
         most = min(most, 1 if x.dtype.itemsize == 8 else 2)
-    vector = vector_width((x, y, problem.residual), 1, most)
-    while not all(allows_vectors(spec, 0, vector) for spec in channel_factors(problem)):
+    multiplier = channels // x.shape[1]
+    vector = vector_width((y, problem.residual), 1, most if x.strides[1] == 1 else 1)
+    vector = vector_width(channel_factors(problem), 0, vector)
+    while (vector % multiplier and multiplier % vector) or not allows_vectors(
+        x, 1, ceil_div(vector, multiplier)
+    ):
         vector //= 2
     rows, columns = min(rows, height), min(columns, width)
     counts = (channels // vector, ceil_div(width, columns), ceil_div(height, rows))
@@ -90,6 +94,7 @@ def depthwise_kernel(
             "ROWS": rows,
             "COLUMNS": columns,
             "VECTOR": vector,
+            "MULTIPLIER": multiplier,
             # With registers to spare, the compiler starts all of a thread's loads at once.
             "RESIDENT": _FEW_BLOCKS if blocks <= _FEW_BLOCKS * context.multiprocessors else 0,
         },
@@ -112,8 +117,8 @@ def _fits(problem: Conv) -> bool:
     taps = problem.w.shape[2:]
     reaches = [(size - 1) * gap + 1 for size, gap in zip(taps, problem.dilation, strict=True)]
     return (
-        1 < problem.groups == problem.x.shape[1] == problem.y.shape[1]
-        and math.prod(taps) <= _MOST_TAPS
+        1 < problem.groups == problem.x.shape[1]
+        and math.prod(taps) <= (_MOST_HALF_TAPS if problem.x.dtype.itemsize == 2 else _MOST_TAPS)
         and max(reaches) <= _WIDEST_WINDOW
         and max(problem.stride) <= 2
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
-from hal_core.contract import Entry, GroupNormProblem, NormProblem, ceil_div
+from hal_core.contract import DECOMPOSED, Entry, GroupNormProblem, NormProblem, ceil_div
 from hal_cuda.entries.kernel import WIDEST_ACCESS, Kernel, divisors, power_of_two
 
 if TYPE_CHECKING:
@@ -18,12 +18,16 @@ _MOST_THREADS = 1024
 _LARGEST_CLUSTER = 8
 _BYTES_EACH = 64
 _MOST_HELD = 16
+_LARGE = 1 << 19
 
 
 def entries(context: CudaContext, problem: NormProblem | GroupNormProblem) -> Iterator[Entry]:
     """Offer the kernel if it can hold a row."""
     if kernel := norm_kernel(context, problem):
-        yield Entry(name="norm", rank=60, build=partial(kernel.build, context))
+        # Instance norm with channels last would use one element of each sector that it reads.
+        is_sparse = kernel.settings["LAYOUT"] == "channels_last" and kernel.sizes["group_size"] == 1
+        rank = DECOMPOSED - 1 if is_sparse and problem.x.size >= _LARGE else 60
+        yield Entry(name="norm", rank=rank, build=partial(kernel.build, context))
 
 
 def norm_kernel(context: CudaContext, problem: NormProblem | GroupNormProblem) -> Kernel | None:

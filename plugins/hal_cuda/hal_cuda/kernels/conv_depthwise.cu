@@ -1,6 +1,7 @@
 // Depthwise convolution of images with any strides, with weights packed as [tap][channel].
 // A thread makes ROWS x COLUMNS outputs of VECTOR channels, so it loads each input once for all
-// the windows that hold it. The geometry (_H and _W) is compiled in.
+// the windows that hold it. The geometry (_H and _W) is compiled in, and so is the MULTIPLIER,
+// the number of outputs that each input channel has. It divides VECTOR, or VECTOR divides it.
 
 #include "operands.cuh"
 
@@ -21,6 +22,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 conv_depthwise(Operands operands, Sizes sizes) {
   constexpr int SPAN_H = (ROWS - 1) * STRIDE_H + (TAPS_H - 1) * DILATION_H + 1;
   constexpr int SPAN_W = (COLUMNS - 1) * STRIDE_W + (TAPS_W - 1) * DILATION_W + 1;
+  constexpr int INPUTS = (VECTOR + MULTIPLIER - 1) / MULTIPLIER;
   const Index channels = sizes.channels, x_width = sizes.x_width;
   Index image = thread_number();
   const bool spare = image >= (Index)sizes.tiles;
@@ -53,16 +55,17 @@ conv_depthwise(Operands operands, Sizes sizes) {
   auto step = [](const int64 (&strides)[4], Index rows, Index columns) {
     return rows * (Index)strides[2] + columns * (Index)strides[3];
   };
-  auto corner = [&](const int64 (&strides)[4], Index row, Index column) {
+  auto corner = [&](const int64 (&strides)[4], Index channel, Index row, Index column) {
     return image * (Index)strides[0] + channel * (Index)strides[1] + step(strides, row, column);
   };
-  const INPUT* x = operands.x + corner(sizes.x, top, left);
-  const RESIDUAL* residual = operands.residual + corner(sizes.residual, first_row, first_column);
-  T* y = operands.y + corner(sizes.y, first_row, first_column);
+  const INPUT* x = operands.x + corner(sizes.x, channel / MULTIPLIER, top, left);
+  const RESIDUAL* residual =
+      operands.residual + corner(sizes.residual, channel, first_row, first_column);
+  T* y = operands.y + corner(sizes.y, channel, first_row, first_column);
 
 #pragma unroll
   for (int down = 0; down < SPAN_H; down++) {
-    Packed<INPUT, VECTOR> inputs[SPAN_W];
+    Packed<INPUT, INPUTS> inputs[SPAN_W];
 #pragma unroll
     for (int along = 0; along < SPAN_W; along++) {
       inputs[along].clear();
@@ -83,7 +86,7 @@ conv_depthwise(Operands operands, Sizes sizes) {
 #pragma unroll
           for (int i = 0; i < VECTOR; i++) {
             const Sum weight = weights[tap_h][tap_w].get<Sum>(i) - w_zeros[i];
-            sums[row][column][i] += (input.get<Sum>(i) - x_zero) * weight;
+            sums[row][column][i] += (input.get<Sum>(i / MULTIPLIER) - x_zero) * weight;
           }
         }
       }
