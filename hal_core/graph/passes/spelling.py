@@ -83,7 +83,6 @@ def _reunion(node: Node) -> Node | None:
             parts.append(use)
     if len(parts) == len(node.inputs):
         return None
-    is_one = len(parts) == 1
-    return (
-        new_map("copy", parts, node.layout) if is_one else concatenation(parts, axis, node.layout)
-    )
+    if len(parts) == 1:
+        return new_map("copy", parts, node.layout)
+    return concatenation(parts, axis, node.layout)

@@ -42,12 +42,12 @@ _RESERVED_BYTES = 1024
 
 def entries(context: CudaContext, problem: Conv) -> Iterator[Entry]:
     """Offer the tilings that suit this shape, best guess first."""
-    if problem.groups > 1 and not _may_be_ragged(problem):
+    if problem.groups > 1 and not _takes_any_channels(problem):
         return
     group = _one_group(problem)
     x, w, y = group.x, group.w, group.y
     itemsize = x.dtype.itemsize
-    x_run, y_run = (2, 1) if _may_be_ragged(problem) else (WIDEST_ACCESS // itemsize, _VECTOR)
+    x_run, y_run = (2, 1) if _takes_any_channels(problem) else (WIDEST_ACCESS // itemsize, _VECTOR)
     if itemsize > 4 or not (suits_fragments(context, group, y_run) and is_vectorised(x, x_run)):
         return
     geometry = (*x.shape[2:], *problem.stride, *problem.dilation, *sum(problem.padding, ()))
@@ -94,8 +94,8 @@ def _filter_step(problem: Conv) -> int:
     return pad_up(product_shape(problem)[2], WIDEST_ACCESS // problem.w.dtype.itemsize)
 
 
-def _may_be_ragged(problem: Conv) -> bool:
-    """In half precision the libraries need whole vectors too, and copy or crawl without them."""
+def _takes_any_channels(problem: Conv) -> bool:
+    """Only in half precision are the libraries slow on groups, and on parts of vectors."""
     return problem.x.dtype.itemsize == 2
 
 

@@ -78,7 +78,8 @@ struct Loader {
     }
   }
 
-  __device__ void load_x(unsigned first, Index depth, const Operands& operands, const Sizes& sizes) {
+  __device__ void load_x(unsigned start, Index depth, const Operands& operands,
+                         const Sizes& sizes) {
     constexpr int BYTES = X_RUN * sizeof(INPUT);
     const bool deep = depth >= (Index)sizes.depth;
     Index tap = depth;
@@ -94,7 +95,7 @@ struct Loader {
         present &= within(row, sizes.x_height) && within(column, sizes.x_width);
         place += (row * (Index)sizes.x_width + column) * (Index)sizes.x_step;
       }
-      const unsigned to = first + i * LOADED * 128;
+      const unsigned to = start + i * LOADED * 128;
       if (HAS_X_ZERO && !POINTWISE && !present && !deep) fill_shared(to, padding);
       else copy_async<BYTES>(to, operands.x + (present ? place : 0), present ? BYTES : 0);
     }
