@@ -117,10 +117,10 @@ class CudaContext(DeviceContext):
     def create_stream(self, priority: int) -> CudaStream:
         """Create a stream that does not wait for the default one."""
         handle = call_runtime("streamCreateWithPriority", runtime.streamNonBlocking, priority)
-        return CudaStream(self, handle, owned=True)
+        return CudaStream(self, handle, priority, owned=True)
 
     def default_stream(self) -> CudaStream:
-        return CudaStream(self, 0, owned=False)
+        return CudaStream(self, 0, 0, owned=False)
 
     def stream_handle(self, stream: object) -> int:
         handle = _handle_of(stream)
@@ -140,11 +140,9 @@ class CudaContext(DeviceContext):
         return handle
 
     def borrow_stream(self, handle: int) -> CudaStream:
-        stream = CudaStream(self, handle, owned=False)
         priority = ctypes.c_int()
-        driver.call("cuStreamGetPriority", stream.pointer, ctypes.byref(priority))
-        stream.priority = priority.value
-        return stream
+        driver.call("cuStreamGetPriority", ctypes.c_void_p(handle), ctypes.byref(priority))
+        return CudaStream(self, handle, priority.value, owned=False)
 
     def dlpack_stream_handle(self, stream: int | None) -> int | None:
         if stream is None:

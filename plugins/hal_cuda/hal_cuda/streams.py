@@ -90,9 +90,11 @@ class CudaStream(NativeStream):
 
     handle: int
 
-    def __init__(self, context: CudaContext, handle: int, *, owned: bool) -> None:
+    def __init__(self, context: CudaContext, handle: int, priority: int, *, owned: bool) -> None:
         self.context = context
         self.handle = handle
+        self.priority = priority
+        self.is_urgent = priority < 0
         self.dlpack_stream = handle or _LEGACY_STREAM
         self.pointer = ctypes.c_void_p(handle)
         # One thread at a time uses a stream, so our launches can all be written to one place.

@@ -277,3 +277,25 @@ def test_a_chain_of_kernels_that_start_early_keeps_its_order(gpu):
     for _ in range(10):
         graph.replay()
     assert (first.numpy() == 1000).all()
+
+
+def test_a_chain_on_an_urgent_stream_keeps_its_order(gpu):
+    """There even the kernels that otherwise admit the next one late do so at once."""
+    values = normal(1, 14, 14, 64, dtype=np.float16)
+    identity = np.zeros((64, 3, 3, 64), np.float16)
+    identity[:, 1, 1, :] = np.eye(64)[::-1]
+    last = {"padding": 1, "layout": "channels_last"}
+    dense = hal.Conv(gpu.tensor(identity), **last)
+    depthwise = hal.Conv(gpu.tensor(identity.sum(3, keepdims=True)), groups=64, **last)
+    large, results = gpu.zeros(1 << 28, np.float16), []
+    for priority in ("default", "max"):
+        with gpu.stream(priority=priority):
+            x = gpu.tensor(values)
+            for _ in range(20):
+                for _ in range(4):  # so that the chain queues up
+                    hal.add(large, 1, out=large)
+                x = hal.layer_norm(dense(depthwise(dense(x))))
+                x = hal.attention(x, x, x) - hal.mean(x, 3, keepdims=True) + x
+            results.append(x.numpy())
+    assert results[0].std() > 0.5
+    np.testing.assert_array_equal(*results)

@@ -127,6 +127,7 @@ def _kernel(
             "counts": divisors((parts, tiles, heads, heads // groups)),
             "strides": [spec.strides if spec else (0,) * 4 for spec in problem.operands],
             "scale": float(problem.scale),
+            "is_urgent": False,
         },
         operands=problem.operands,
         blocks=batch * heads * parts * tiles,

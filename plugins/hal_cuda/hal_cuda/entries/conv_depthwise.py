@@ -106,6 +106,7 @@ def depthwise_kernel(
             "y_shape": y.shape[2:],
             "before": [before for before, _ in problem.padding],
             "strides": [x.strides, (problem.residual or y).strides, y.strides],
+            "is_urgent": False,
         },
         operands=problem.operands,
         blocks=blocks,

@@ -63,6 +63,7 @@ def dots_kernel(context: CudaContext, problem: Conv) -> Kernel:
             "lane_bits": lanes.bit_length() - 1,
             "filters": divisor(filters),
             "steps": [pixel_step(x), pixel_step(w), *result_steps(problem)],
+            "is_urgent": False,
         },
         operands=problem.operands,
         blocks=ceil_div(y.size * lanes, _THREADS),

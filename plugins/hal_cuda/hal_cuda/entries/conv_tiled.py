@@ -233,6 +233,7 @@ def tiled_kernel(context: CudaContext, problem: Conv, tiling: Tiling) -> Kernel:
             "stride": problem.stride,
             "dilation": problem.dilation,
             "before": [before for before, _ in problem.padding],
+            "is_urgent": False,
         },
         operands=operands,
         blocks=ceil_div(pixels, tiling.rows) * groups * column_tiles * tiling.split,

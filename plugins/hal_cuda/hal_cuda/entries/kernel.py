@@ -108,7 +108,8 @@ class Kernel:
     settings: Mapping[str, object]
     """Macros. THREADS and WIDE are added."""
     sizes: Mapping[str, Any]
-    """The members of the file's `Sizes`, in order: numbers, divisors and lists of them."""
+    """The members of the file's `Sizes`, in order: numbers, divisors and lists of them.
+    One called `is_urgent` is set at each launch, from the stream."""
     operands: Sequence[TensorSpec | None]
     """What it touches, to judge whether 32-bit offsets will do."""
     maps: Sequence[tensor_maps.TensorMap] = ()
@@ -123,13 +124,13 @@ class Kernel:
 
     def source(self) -> str:
         """Return the whole text to compile."""
-        return _source(self.file, self._macros(), len(self._packed_sizes()))
+        return _source(self.file, self._macros(), len(self._packed_sizes(False)))
 
     def build(self, context: CudaContext, pointers: int | None = None) -> Run:
         """Return a `run` that passes its buffers (one for each operand, unless `pointers` says
         otherwise), then the workspace if that is taken, then the sizes. A number goes by value."""
-        sizes = self._packed_sizes()
-        if len(sizes) + 8 * (len(self.operands) + 1) > driver.MOST_ARGUMENT_BYTES:
+        sizes = self._packed_sizes(False), self._packed_sizes(True)
+        if len(sizes[0]) + 8 * (len(self.operands) + 1) > driver.MOST_ARGUMENT_BYTES:
             raise UnsupportedError("its operands and axes are too many for a kernel's arguments")
         function = self._load(context)
         chosen = {LaunchAttribute.CLUSTER_DIMENSION: self.cluster} if self.cluster > 1 else {}
@@ -167,8 +168,10 @@ class Kernel:
             for name, value in settings.items()
         )
 
-    def _packed_sizes(self) -> bytes:
-        return _pack(list(self.sizes.values()))
+    def _packed_sizes(self, is_urgent: bool) -> bytes:
+        return _pack(
+            [is_urgent if name == "is_urgent" else value for name, value in self.sizes.items()]
+        )
 
 
 def build_in_turn(context: CudaContext, kernels: Sequence[Kernel]) -> Run:
@@ -194,15 +197,15 @@ def _launcher(
     config: bytes,
     slots: Sequence[str],
     takes_workspace: bool,
-    sizes: bytes,
+    by_urgency: tuple[bytes, bytes],
     maps: Sequence[tensor_maps.TensorMap],
 ) -> Run:
     """Return a `run` that fills its stream's `launch_area`, and launches that."""
     count = len(slots) + takes_workspace
-    before = config[:_STREAM_AT]
-    after = config[_STREAM_AT + 8 :] + struct.pack("Q", 8 * count + len(sizes))
+    before, nbytes = config[:_STREAM_AT], len(by_urgency[0])
+    after = config[_STREAM_AT + 8 :] + struct.pack("Q", 8 * count + nbytes)
     arguments = f"{tensor_maps.NBYTES}s" * len(maps) + "".join(slots) + _ADDRESS * takes_workspace
-    write = struct.Struct(f"{len(before)}sQ{len(after)}s{arguments}{len(sizes)}s").pack_into
+    write = struct.Struct(f"{len(before)}sQ{len(after)}s{arguments}{nbytes}s").pack_into
     numbers = [place for place, slot in enumerate(slots) if slot != _ADDRESS]
     launch = driver.library().cuLaunchKernelEx
     handle = ctypes.c_void_p.from_param(function.handle.value)
@@ -213,6 +216,7 @@ def _launcher(
             addresses[place] = buffers[place].handle
         if takes_workspace:
             addresses.append(0 if workspace is None else workspace.address)
+        sizes = by_urgency[stream.is_urgent]
         write(stream.launch, 0, before, stream.handle, after, *addresses, sizes)
         if status := launch(stream.launch_config, handle, None, stream.launch_extra):
             raise driver.error("cuLaunchKernelEx", status)
@@ -221,6 +225,7 @@ def _launcher(
     def run_with_maps(stream: Any, buffers: Sequence[Any], workspace: Any) -> None:
         addresses = [0 if buffer is None else buffer.address for buffer in buffers]
         encoded = map(tensor_maps.encoded, maps, addresses)
+        sizes = by_urgency[stream.is_urgent]
         write(stream.launch, 0, before, stream.handle, after, *encoded, *addresses, sizes)
         if status := launch(stream.launch_config, handle, stream.launch_struct, None):
             raise driver.error("cuLaunchKernelEx", status)
@@ -229,6 +234,7 @@ def _launcher(
     def run_three(stream: Any, buffers: Sequence[Any], workspace: Any) -> None:
         a, b, c = buffers
         b = 0 if b is None else b.address
+        sizes = by_urgency[stream.is_urgent]
         write(stream.launch, 0, before, stream.handle, after, a.address, b, c.address, sizes)
         if status := launch(stream.launch_config, handle, None, stream.launch_extra):
             raise driver.error("cuLaunchKernelEx", status)
@@ -237,6 +243,7 @@ def _launcher(
         a, b, c, d, e = buffers
         a, b, e = a.address, b.address, e.address
         c, d = 0 if c is None else c.address, 0 if d is None else d.address
+        sizes = by_urgency[stream.is_urgent]
         write(stream.launch, 0, before, stream.handle, after, a, b, c, d, e, sizes)
         if status := launch(stream.launch_config, handle, None, stream.launch_extra):
             raise driver.error("cuLaunchKernelEx", status)

@@ -86,6 +86,7 @@ def norm_kernel(context: CudaContext, problem: NormProblem | GroupNormProblem) -
             "groups and run": divisors((groups, run)),
             "eps": float(problem.eps),
             "share": 1 / length,
+            "is_urgent": False,
         },
         operands=problem.operands,
         blocks=ceil_div(rows, threads // lanes) * cluster,

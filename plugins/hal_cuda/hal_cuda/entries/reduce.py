@@ -78,6 +78,7 @@ def reduce_kernels(
                 "line": vectors.line,
                 "kept": vectors.walk(slice(kept)),
                 "reduced": vectors.walk(slice(kept, None)),
+                "is_urgent": False,
             },
             operands=operands,
             blocks=team.blocks * team.shares,

@@ -11,6 +11,7 @@ struct Sizes {
   Divisor parts, tiles, heads, sharers;  // `sharers` heads have the same keys
   Strides q, k, v, mask, y;
   double scale;
+  int64 is_urgent;
 };
 
 using Sum = SumOf<T>;

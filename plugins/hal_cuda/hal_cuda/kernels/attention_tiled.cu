@@ -173,7 +173,7 @@ attention_tiled(const T* q, const T* k, const T* v, const MASK* mask, T* y, Size
     load_tile<KEYS>(to + TILE_BYTES, task.v + key * v_step, v_step, rows, sizes.width);
     commit_copies();
   };
-  await_predecessor<false>();
+  await_predecessor(sizes.is_urgent);
 
   if (first_key < task.end) {
     load_tile<QUERIES>(queries, task.q + task.first * sizes.q.row, sizes.q.row,

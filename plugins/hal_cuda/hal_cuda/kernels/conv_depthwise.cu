@@ -10,6 +10,7 @@ struct Sizes {
   Divisor vectors, column_tiles, row_tiles;
   int64 channels, x_height, x_width, y_height, y_width, top, left;
   int64 x[4], residual[4], y[4];  // strides
+  int64 is_urgent;
 };
 
 // The tap of output number `output` that meets input number `input` of the tile, or -1.
@@ -33,7 +34,7 @@ conv_depthwise(Operands operands, Sizes sizes) {
   if constexpr (!CHANNELS_LAST) channel = sizes.vectors.split(image);
   const Index top = first_row * STRIDE_H - (Index)sizes.top;
   const Index left = first_column * STRIDE_W - (Index)sizes.left;
-  await_predecessor<false>();
+  await_predecessor(sizes.is_urgent);
   if (spare) return;
 
   const int x_zero = operands.x_zero().get();

@@ -7,6 +7,7 @@ struct Sizes {
   int64 outputs, depth, lane_bits;
   Divisor filters;
   int64 x_step, w_step, residual_step, y_step;  // between pixels, or filters
+  int64 is_urgent;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -17,7 +18,7 @@ conv_dots(Operands operands, Sizes sizes) {
   const Index filter = sizes.filters.split(pixel), depth = exists ? sizes.depth : 0;
   const INPUT* x = operands.x + pixel * (Index)sizes.x_step;
   const WEIGHT* w = operands.w + filter * (Index)sizes.w_step;
-  await_predecessor<false>();
+  await_predecessor(sizes.is_urgent);
 
   Sum sum[1];
   start(sum, operands.bias + filter, exists && !lane);

@@ -166,7 +166,7 @@ conv_streamed(const __grid_constant__ Arguments arguments) {
     publish_barriers();
   }
   __syncthreads();
-  await_predecessor<false>();
+  await_predecessor(false);
   // The shuffle tells the compiler that a warp takes the branch as one.
   if (const int group = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0); group == 2) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");

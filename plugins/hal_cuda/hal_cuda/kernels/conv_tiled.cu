@@ -16,6 +16,7 @@ struct Sizes {
   Divisor column_tiles, groups, y_width, y_height, channels, taps_w;
   int64 w_step, x_step, residual_step, y_step;  // between filters, and between pixels
   int64 x_height, x_width, stride_h, stride_w, dilation_h, dilation_w, top, left;
+  int64 is_urgent;
 };
 
 constexpr int WARPS = THREADS / 32, WARPS_DOWN = WARPS / WARPS_ACROSS;
@@ -203,7 +204,7 @@ conv_tiled(Operands operands, Sizes sizes) {
   cluster_announce_start();
 #endif
   if (row_tile == 0) prefetch_weights(operands.w, first_filter, first_slice, slices, sizes);
-  await_predecessor<false>();
+  await_predecessor(sizes.is_urgent);
   loader.padding = (uint8)operands.x_zero().get() * ONES;
 
 #pragma unroll

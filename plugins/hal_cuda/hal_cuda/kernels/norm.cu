@@ -12,6 +12,7 @@ struct Sizes {
   int64 rows, length, lane_bits, channels, group_size;
   Divisor groups, run;
   double eps, share;  // one over the length
+  int64 is_urgent;
 };
 
 using Sum = SumOf<T>;
@@ -72,7 +73,7 @@ norm_rows(const T* x, const WEIGHT* weight, const BIAS* bias, T* y, Sizes sizes)
 #if CLUSTER > 1
   cluster_announce_start();
 #endif
-  await_predecessor<false>();
+  await_predecessor(sizes.is_urgent);
 
   Packed<T, VECTOR> xs[HELD];
 #pragma unroll

@@ -91,6 +91,7 @@ __device__ inline float fast_exp(float value) { return fast_exp2(value * 1.44269
 
 // Lets the next kernel's blocks take whatever room there is, once every block has said so or
 // ended. A kernel with few, long blocks does it late: beside those, the next ones spread unevenly.
+// On an urgent stream it does it at once, or each kernel in turn would wait for room on a busy GPU.
 __device__ inline void admit_successor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -100,10 +101,9 @@ __device__ inline void admit_successor() {
 // Our kernels may start while their predecessor in the stream still runs, which hides the launch.
 // Each calls this before it touches global memory. No pointer may be __restrict__: the compiler
 // would be free to move its loads above the wait.
-template <bool ADMITS_SUCCESSOR = true>
-__device__ inline void await_predecessor() {
+__device__ inline void await_predecessor(bool admits_successor = true) {
 #if __CUDA_ARCH__ >= 900
-  if constexpr (ADMITS_SUCCESSOR) admit_successor();
+  if (admits_successor) admit_successor();
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }

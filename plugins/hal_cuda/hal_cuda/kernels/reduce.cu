@@ -14,6 +14,7 @@ struct Sizes {
   Line line;
   Walk<KEPT> kept;
   Walk<REDUCED> reduced;
+  int64 is_urgent;
 };
 
 constexpr Kind kind = Kind::KIND;
@@ -133,7 +134,7 @@ reduce(Slots slots, Partial* workspace, Sizes sizes) {
   Partial partials[WIDTH];
 #pragma unroll
   for (Partial& partial : partials) partial = nothing();
-  await_predecessor<false>();
+  await_predecessor(sizes.is_urgent);
 
   if (sizes.takes_partials) {
 #pragma unroll 4
