@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from hal_core.cli.benchmarking.model_check import onnxruntime_session
 from hal_core.cli.benchmarking.networks import IMAGE, NETWORKS, Architecture, Layer
 
 Weights = Mapping[str, Any]
@@ -180,5 +179,7 @@ def onnx_network(network: str, weights: Weights, batch: int) -> bytes:
 
 def onnxruntime_network(model: bytes | str, images: Any, threads: int) -> Callable[[], Any]:
     """Return a function that runs a model, or its file, with every optimisation on."""
+    from hal_core.cli.benchmarking.model_check import onnxruntime_session
+
     session = onnxruntime_session(model, threads)
     return lambda: session.run(None, {IMAGE: images})[0]

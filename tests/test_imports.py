@@ -1,7 +1,10 @@
-"""Cycles among the core's files. Imports in functions and for type checking count too."""
+"""What the core's files import. For cycles, imports in functions and for types count too."""
 
 import ast
 import importlib.util
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -55,3 +58,17 @@ def test_no_cycle_spans_more_than_three_files_but_through_the_tensors_seam():
     assert max(map(len, cycles(graph))) > 3
     graph[SEAM[0]].remove(SEAM[1])
     assert [sorted(cycle) for cycle in cycles(graph) if len(cycle) > 3] == []
+
+
+def test_a_plain_network_loads_no_array_or_integer_operations():
+    program = """
+        import sys, numpy as np, hal_core as hal
+        ones = hal.device("cpu").tensor(np.ones((2, 2, 2, 2), np.float32))
+        y = hal.max_pool(hal.Conv(ones)(ones), 1).reshape(2, 2)
+        print(hal.matmul(y, y).numpy().sum(), *sys.modules)
+    """
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    total, *modules = subprocess.check_output(command, text=True).split()
+    loaded = {name.rpartition(".")[2] for name in modules if name.startswith("hal_core.")}
+    assert float(total) == 512 and {"conv", "matmul"} <= loaded
+    assert not loaded & {"gather", "scan", "pad", "quantized_conv", "quantized_matmul"}

@@ -8,16 +8,14 @@ from hal_core.contract import Call
 from hal_core.contract._arguments import as_shape
 from hal_core.contract.operations import conv as definition
 from hal_core.contract.operations._windows import Padding, Sizes
-from hal_core.contract.operations.quantized_conv import QUANTIZED_CONV
 from hal_core.ops.operands import as_tensor
-from hal_core.ops.quantization import Quantization, is_quantized, product_inputs
+from hal_core.ops.quantization import Quantization, is_quantized, product_inputs, quantized_operator
 from hal_core.planning.dispatch import Operand, Operator
 from hal_core.runtime.stream import Stream
 from hal_core.runtime.tensors.tensor import Tensor
 
 GEOMETRY = ("stride", "padding", "dilation", "groups", "layout", "flip")
 _FORWARD = Operator(definition.CONV, "activation", *GEOMETRY)
-_QUANTIZED = Operator(QUANTIZED_CONV, "activation", *GEOMETRY, "y_dtype")
 _BACKWARD_DATA = Operator(definition.CONV_BACKWARD_DATA, "x_shape", *GEOMETRY)
 _BACKWARD_WEIGHTS = Operator(definition.CONV_BACKWARD_WEIGHTS, "w_shape", *GEOMETRY)
 
@@ -81,7 +79,9 @@ def conv(
     x = as_tensor(x, "conv: x", stream)
     if is_quantized(x, quantization):
         inputs, y_dtype = product_inputs("conv", (x, w, bias, residual), quantization, stream)
-        return _QUANTIZED.run(inputs, (*parameters, y_dtype), out, stream)
+        return quantized_operator("conv", *GEOMETRY).run(
+            inputs, (*parameters, y_dtype), out, stream
+        )
     return _FORWARD.run((x, w, bias, residual), parameters, out, stream)
 
 

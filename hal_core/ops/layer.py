@@ -11,9 +11,13 @@ from hal_core.contract._recovery import recovering
 from hal_core.contract.operations._epilogue import as_activation, check_bias
 from hal_core.contract.operations._windows import Axes, Padding, Sizes
 from hal_core.contract.operations.conv import CONV, Shapes
-from hal_core.contract.operations.quantized_conv import QUANTIZED_CONV
 from hal_core.ops.conv import GEOMETRY
-from hal_core.ops.quantization import LayerQuantization, Quantization, is_quantized
+from hal_core.ops.quantization import (
+    LayerQuantization,
+    Quantization,
+    is_quantized,
+    quantized_operator,
+)
 from hal_core.planning.dispatch import PLAN_ONLY, Operand, Operator
 from hal_core.planning.layers import Layer, imported_weights
 from hal_core.planning.plans import Plan
@@ -23,7 +27,6 @@ from hal_core.runtime.tensors.layout import Layout
 from hal_core.runtime.tensors.tensor import Tensor
 
 _SHARED = Operator(CONV, "activation", *GEOMETRY, packs_once=True)
-_SHARED_QUANTIZED = Operator(QUANTIZED_CONV, "activation", *GEOMETRY, "y_dtype", packs_once=True)
 
 
 class Conv:
@@ -82,7 +85,8 @@ class Conv:
         if is_quantized(spec, quantization):
             self._scales = LayerQuantization("Conv", quantization, w, bias, activation, state)
             parameters = activation, *geometry, self._scales.y_dtype
-            self._layer = Layer(_SHARED_QUANTIZED, (w, bias), parameters, state)
+            shared = quantized_operator("conv", *GEOMETRY, packs_once=True)
+            self._layer = Layer(shared, (w, bias), parameters, state)
             return
         as_activation(call, activation)
         check_bias(

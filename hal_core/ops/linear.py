@@ -7,9 +7,14 @@ from dataclasses import replace
 from hal_core.contract import Call
 from hal_core.contract._recovery import recovering
 from hal_core.contract.operations.linear import LINEAR, check_shapes
-from hal_core.contract.operations.quantized_linear import QUANTIZED_LINEAR
 from hal_core.ops.operands import as_tensor
-from hal_core.ops.quantization import LayerQuantization, Quantization, is_quantized, product_inputs
+from hal_core.ops.quantization import (
+    LayerQuantization,
+    Quantization,
+    is_quantized,
+    product_inputs,
+    quantized_operator,
+)
 from hal_core.planning.dispatch import Operand, Operator
 from hal_core.planning.layers import Layer, imported_weights
 from hal_core.runtime.device import Device, facade
@@ -18,8 +23,6 @@ from hal_core.runtime.tensors.tensor import Tensor
 
 _LINEAR = Operator(LINEAR, "activation")
 _SHARED = Operator(LINEAR, "activation", packs_once=True)
-_QUANTIZED = Operator(QUANTIZED_LINEAR, "activation", "y_dtype")
-_SHARED_QUANTIZED = Operator(QUANTIZED_LINEAR, "activation", "y_dtype", packs_once=True)
 
 
 def linear(
@@ -56,7 +59,7 @@ def linear(
     x = as_tensor(x, "linear: x", stream)
     if is_quantized(x, quantization):
         inputs, y_dtype = product_inputs("linear", (x, w, bias, residual), quantization, stream)
-        return _QUANTIZED.run(inputs, (activation, y_dtype), out, stream)
+        return quantized_operator("linear").run(inputs, (activation, y_dtype), out, stream)
     return _LINEAR.run((x, w, bias, residual), (activation,), out, stream)
 
 
@@ -99,7 +102,8 @@ class Linear:
             check_shapes(Call("Linear"), row, spec)
             self._scales = LayerQuantization("Linear", quantization, w, bias, activation, state)
             parameters = activation, self._scales.y_dtype
-            self._layer = Layer(_SHARED_QUANTIZED, (w, bias), parameters, state)
+            shared = quantized_operator("linear", packs_once=True)
+            self._layer = Layer(shared, (w, bias), parameters, state)
             return
         LINEAR.describe(Call("Linear"), row, spec, bias and bias.layout.spec, activation=activation)
         self._layer = Layer(_SHARED, (w, bias), (activation,), state)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from hal_core.contract.operations.matmul import MATMUL
-from hal_core.contract.operations.quantized_matmul import QUANTIZED_MATMUL
 from hal_core.ops.operands import as_tensor
-from hal_core.ops.quantization import Quantization, is_quantized, product_inputs
+from hal_core.ops.quantization import Quantization, is_quantized, product_inputs, quantized_operator
 from hal_core.planning.dispatch import Operand, Operator
 from hal_core.runtime.stream import Stream
 from hal_core.runtime.tensors.tensor import Tensor
 
 _MATMUL = Operator(MATMUL, "activation")
-_QUANTIZED = Operator(QUANTIZED_MATMUL, "activation", "y_dtype")
 
 
 def matmul(
@@ -51,5 +49,5 @@ def matmul(
     a = as_tensor(a, "matmul: a", stream)
     if is_quantized(a, quantization):
         inputs, y_dtype = product_inputs("matmul", (a, b, bias, None), quantization, stream)
-        return _QUANTIZED.run(inputs, (activation, y_dtype), out, stream)
+        return quantized_operator("matmul").run(inputs, (activation, y_dtype), out, stream)
     return _MATMUL.run((a, b, bias), (activation,), out, stream)

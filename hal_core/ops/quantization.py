@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -160,6 +162,14 @@ class Quantization:
                 object.__setattr__(self, name, _zero_point(value, what))
             elif value is not None:
                 object.__setattr__(self, name, _scale(value, _FLOAT32, what))
+
+
+@functools.cache
+def quantized_operator(product: str, *parameters: str, packs_once: bool = False) -> Operator:
+    """Return a product's operator for integers, which a program of floats need not load."""
+    module = importlib.import_module(f"hal_core.contract.operations.quantized_{product}")
+    operation = getattr(module, f"QUANTIZED_{product.upper()}")
+    return Operator(operation, "activation", *parameters, "y_dtype", packs_once=packs_once)
 
 
 def is_quantized(operand: Tensor | TensorSpec, quantization: object) -> bool:

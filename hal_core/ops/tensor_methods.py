@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hal_core.contract import ArgumentError, HalError
+from hal_core.contract._lazy import LazyModule
 from hal_core.contract._promotion import category
 from hal_core.contract._recovery import recovering
-from hal_core.ops import (
-    elementwise,
-    filling as filling,
-    functions,
-    matmul,
-    reductions as reductions,
-    subscripts as subscripts,
-)
-from hal_core.ops.functions import astype as astype
 from hal_core.ops.operands import is_number
 from hal_core.runtime.copies import assigning, with_host
 from hal_core.runtime.device import Device as Device, device, device_state, facade as facade
@@ -30,6 +22,24 @@ from hal_core.runtime.tensors.aliasing import check_writable, is_same_view, over
 from hal_core.runtime.tensors.foreign import adopt_array
 from hal_core.runtime.tensors.tensor import Tensor, view_of
 from hal_core.runtime.tensors.view import View
+
+if TYPE_CHECKING:
+    from hal_core.ops import (
+        elementwise,
+        filling as filling,
+        functions as functions,
+        matmul,
+        reductions as reductions,
+        subscripts as subscripts,
+    )
+else:  # Reading a result should not load every array operation.
+    elementwise, filling, functions, matmul, reductions, subscripts = (
+        LazyModule(f"hal_core.ops.{name}")
+        for name in ("elementwise", "filling", "functions", "matmul", "reductions", "subscripts")
+    )
+
+_HOMES = {"add": elementwise, "multiply": elementwise, "matmul": matmul}
+"""Of the operators that are not in `functions`."""
 
 
 @recovering
@@ -107,7 +117,7 @@ def operate(name: str, *operands: Any, out: Tensor | None = None) -> Any:
     for operand in operands:
         if type(operand) is not Tensor and (name == "matmul" or not is_number(operand)):
             return NotImplemented
-    function = _OPERATORS.get(name) or getattr(functions, name)
+    function = getattr(_HOMES.get(name, functions), name)
     if out is not None and (name == "matmul" or _is_tangled(operands[1], out)):
         return elementwise.copy(_like(out, function(*operands)), out=out)
     return function(*operands, out=out)
@@ -134,10 +144,3 @@ def text(tensor: Tensor) -> str:
     except HalError as error:
         return f"{tensor!r}, which cannot be read: {error}"
     return f"Tensor({values}, dtype={tensor.dtype.name}, device={tensor.device})"
-
-
-_OPERATORS: dict[str, Any] = {
-    "add": elementwise.add,
-    "multiply": elementwise.multiply,
-    "matmul": matmul.matmul,
-}

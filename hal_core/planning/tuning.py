@@ -6,7 +6,6 @@ import contextlib
 import contextvars
 import functools
 import math
-import statistics
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -259,7 +258,7 @@ class _Trial:
             end = stream.record(timing=True)
             end.synchronize()
             times.append(start.elapsed(end))
-        return statistics.median(times) / repeats
+        return float(np.median(times)) / repeats
 
     def _run(self, work: contract.Run) -> None:
         self._state.run_now(Step("tuning", "core:tuning", work), (), (), self._blocks)

@@ -226,7 +226,7 @@ class Tensor:
         Returns:
             A tensor of that type.
         """
-        return above.astype(self, dtype, copy=copy)
+        return above.functions.astype(self, dtype, copy=copy)
 
     def item(self) -> Any:
         """Wait for its one element.

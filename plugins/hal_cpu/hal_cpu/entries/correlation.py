@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from hal_core.contract import ConvProblem, Direction, QuantizedConvProblem, ceil_div
+from hal_core.contract import ConvProblem, Direction, ceil_div
 from hal_cpu.entries.machine import Strided
 from hal_cpu.kernels.windows import Slide, Strides
 from hal_cpu.programs import BUFFERS
+
+if TYPE_CHECKING:
+    from hal_core.contract import QuantizedConvProblem
 
 SPATIAL = (3, 4, 5)
 _EXCHANGE_GAIN = 4
