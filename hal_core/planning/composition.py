@@ -24,8 +24,6 @@ from hal_core.contract import (
     TensorSpec,
 )
 from hal_core.contract.forms import Specs
-from hal_core.contract.operations.map import map_operation
-from hal_core.contract.operations.reduce import reduce_operation
 from hal_core.discovery.operations import find_operation
 
 Pick: TypeAlias = Callable[[Form], Entry]
@@ -86,10 +84,14 @@ class Composition:
         return self._call(found, *found.bind(args, keywords), out)
 
     def map(self, function: Any, *operands: Any, out: Any = None, dtype: Any = None) -> Any:
+        from hal_core.contract.operations.map import map_operation
+
         parameters = {"function": function, "dtype": dtype}
         return self._call(map_operation(len(operands)), _places(operands, out), parameters, out)
 
     def reduce(self, kind: str, function: Any, *operands: Any, axis: Any, out: Any = None) -> Any:
+        from hal_core.contract.operations.reduce import reduce_operation
+
         parameters = {"kind": kind, "function": function, "axis": axis}
         return self._call(reduce_operation(len(operands)), _places(operands, out), parameters, out)
 

@@ -14,7 +14,6 @@ from hal_core.contract.calls import Call, Operation
 from hal_core.contract.forms import CONTIGUOUS, WIDEN, Form, Rewrite
 from hal_core.contract.operations._epilogue import Activation, activate, as_activation, version_with
 from hal_core.contract.operations._version_1 import gelu_tanh_by_sigmoid
-from hal_core.contract.operations.map import describe_function
 from hal_core.contract.problem import Problem, Role
 from hal_core.contract.specs import TensorSpec
 from hal_core.contract.toolkit.axes import merge_axes
@@ -108,6 +107,8 @@ def _binary(
     if (b is None) == (scalar is None):
         raise call.error("b must be a tensor, a NumPy array, another DLPack object or a number.")
     if b and not (a.dtype == b.dtype and is_float(a.dtype)):
+        from hal_core.contract.operations.map import describe_function
+
         return Form(describe_function(str(kind), call, a=a, b=b))
     dtype = call.common_float(a=a, b=b)
     shape = call.broadcast(a.shape, b.shape if b else (), "the shapes")

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hal_core.contract._arrays import DType, as_dtype, is_float, np
 from hal_core.contract.calls import Call, Operation
 from hal_core.contract.expression import Value
-from hal_core.contract.operations.map import MapProblem, describe_map
 from hal_core.contract.specs import TensorSpec
+
+if TYPE_CHECKING:
+    from hal_core.contract.operations.map import MapProblem
 
 BYTE_TYPES = ("int8", "uint8")
 QUANTIZED_TYPES = (*BYTE_TYPES, "int16", "uint16", "int32")
@@ -57,6 +59,8 @@ def _along(call: Call, name: str, spec: TensorSpec, x: TensorSpec, axis: Any) ->
 def _describe(
     call: Call, function: Any, dtype: DType, integers: DType, axis: Any, *operands: TensorSpec
 ) -> MapProblem:
+    from hal_core.contract.operations.map import describe_map
+
     x, scale, zero_point = operands
     call.common_float(scale=scale)
     check_type(call, "zero_point", zero_point.dtype, (integers.name,), " Convert it with `astype`.")

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import mmap
 import os
+import sys
 from typing import TYPE_CHECKING
 
 from hal_core.contract import (
@@ -25,6 +26,14 @@ if TYPE_CHECKING:
     from hal_cpu.entries.machine import Machine
 
 _HUGE_PAGE = 2 << 20
+_MADV_POPULATE_WRITE = 23  # Linux before 5.14 refuses it, which does no harm.
+
+
+def _advise(start: int, end: int, advice: int) -> None:
+    """Tell the system about the whole pages in a range."""
+    start, end = pad_up(start, mmap.PAGESIZE), pad_down(end, mmap.PAGESIZE)
+    if start < end:
+        libc.madvise(start, end - start, advice)
 
 
 class CpuContext(DeviceContext):
@@ -61,16 +70,18 @@ class CpuContext(DeviceContext):
                 f"{self.info} has no room for {format_size(nbytes)}: this process may use "
                 f"{format_size(total)} in all. Use smaller tensors, or drop some."
             )
+        address = place.value or 0
+        in_huge_pages = pad_down(nbytes, _HUGE_PAGE) if huge else 0
         if huge:
-            libc.madvise(place, nbytes - nbytes % _HUGE_PAGE, mmap.MADV_HUGEPAGE)
-        return Buffer(handle=(place.value, nbytes), address=place.value)
+            _advise(address, address + in_huge_pages, mmap.MADV_HUGEPAGE)
+        if sys.platform == "linux":  # Small pages cost less together than with a fault each.
+            _advise(address + in_huge_pages, address + nbytes, _MADV_POPULATE_WRITE)
+        return Buffer(handle=(address, nbytes), address=address)
 
     def free(self, buffer: Buffer) -> None:
         address, nbytes = buffer.handle
         # `free` alone leaves the pages in the C library's heap, where they stay resident.
-        start, end = pad_up(address, mmap.PAGESIZE), pad_down(address + nbytes, mmap.PAGESIZE)
-        if start < end:
-            libc.madvise(start, end - start, mmap.MADV_DONTNEED)
+        _advise(address, address + nbytes, mmap.MADV_DONTNEED)
         libc.free(address)
 
     def wrap(self, address: int, nbytes: int) -> Buffer:
