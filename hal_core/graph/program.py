@@ -80,7 +80,7 @@ class Program:
             scratch = recording.new_view(_bytes(self.device, lowered.activation_bytes))
         buffers, reads, writes = self._accesses(arguments, results, scratch)
         if recording is None:
-            step = self._bind(activations, buffers)
+            step = self._bind(activations, buffers, stream.priority)
             if lowered.faults:
                 step, words = with_checks(step, self._faults(scratch), stream)
                 writes.append(words)
@@ -113,7 +113,7 @@ class Program:
     def _faults(self, scratch: View) -> list[tuple[str, View]]:
         return [(name, scratch.part((4,), (1,), offset)) for name, offset in self.lowered.faults]
 
-    def _bind(self, activations: Activations, buffers: list[Buffer]) -> Step:
+    def _bind(self, activations: Activations, buffers: list[Buffer], priority: int) -> Step:
         addresses = [buffer.address for buffer in buffers]
         binding = activations.bindings.get(self)
         if binding is None:
@@ -125,11 +125,13 @@ class Program:
                 a if a == b else None for a, b in zip(addresses, binding.addresses, strict=True)
             ]
             if kept != binding.addresses or not binding.is_final:
-                step = self._capture(activations.view.buffer, buffers, kept)
+                step = self._capture(activations.view.buffer, buffers, kept, priority)
                 binding = activations.bindings[self] = _Binding(step, kept, True)
         return binding.step
 
-    def _capture(self, scratch: Buffer, buffers: list[Buffer], kept: list[int | None]) -> Step:
+    def _capture(
+        self, scratch: Buffer, buffers: list[Buffer], kept: list[int | None], priority: int
+    ) -> Step:
         def is_fixed(pair: tuple[Planned, _Bound]) -> bool:
             moves = any(kept[number] is None for _, number, _ in pair[1].open)
             return not (moves or _is_on_host(pair[0]))
@@ -140,7 +142,7 @@ class Program:
             run = [bound for _, bound in group]
             if fixed and len(run) >= _SHORTEST_GRAPH:
                 queue = functools.partial(_run_all, run, None, buffers)
-                if native := capture_natively(self.device, queue):
+                if native := capture_natively(self.device, priority, queue):
                     launch = functools.partial(_launch, native)
                     run, entry = [_Bound(launch, [], None, [])], f"{self.device.plugin.name}:graph"
             stages += run

@@ -421,7 +421,7 @@ class _Capture(Scope):
         forbid_during_capture("Another capture")
         forbid_during_trace("A capture")
         state = self._stream._state
-        recording = Recording(state, state.queue)
+        recording = Recording(state, state.queue, state.priority)
         graph = Graph(state, recording)
         self._finished, self._open = False, (graph, recording, self._entered.get())
         self._stream.__enter__()

@@ -149,6 +149,24 @@ def test_a_device_wide_wait_never_overlaps_the_vendors_capture(sim, monkeypatch)
     assert overlaps == [False]
 
 
+@pytest.mark.parametrize(("priority", "expected"), [(-2, -2), (0, 0), (2, 0)])
+def test_urgent_work_is_captured_on_a_stream_as_urgent(sim, monkeypatch, priority, expected):
+    state, priorities, captured = device_state(sim), {}, []
+    create = state.create_stream
+
+    def create_stream(number):
+        native = create(number)
+        priorities[native] = number
+        return native
+
+    monkeypatch.setattr(state, "create_stream", create_stream)
+    monkeypatch.setattr(SimStream, "capture", lambda self, _: captured.append(priorities[self]))
+    x = sim.zeros(4)
+    with sim.stream(priority=priority).capture():
+        hal.add(x, 1)
+    assert captured == [expected]
+
+
 def _concatenate(x, both):
     hal.add(x, 1, out=both[:, 0]), hal.add(x, 2, out=both[:, 1])
 

@@ -51,7 +51,8 @@ class DeviceState:
         """Holders of memory that they can do without, and drop at their `release()`."""
         self.capture_lock = new_lock()
         """Held during the vendor's capture, and during a device-wide wait."""
-        self.capture_stream: NativeStream | None = None
+        self.capture_streams: dict[int, NativeStream] = {}
+        """By priority."""
         with self.active():
             self.priority_range = plugin.priority_range(context)
 

@@ -83,8 +83,8 @@ def _in_child() -> None:
     SETUP = new_lock()
     ORDER_LOCK.release()
     for device in list(_open_devices.values()):
-        ABANDONED_WORK.append([device.capture_stream, *(queue.native for queue in device.queues)])
-        device.capture_lock, device.capture_stream = new_lock(), None
+        ABANDONED_WORK.append([device.capture_streams, *(queue.native for queue in device.queues)])
+        device.capture_lock, device.capture_streams = new_lock(), {}
         for queue in device.queues:
             queue.reset_after_fork()
         if device.context.survives_fork:

@@ -43,20 +43,22 @@ def forbid_during_capture(what: str) -> None:
 
 
 def capture_natively(
-    device: DeviceState, run: Callable[[NativeStream], None]
+    device: DeviceState, priority: int, run: Callable[[NativeStream], None]
 ) -> NativeGraph | None:
-    """Return the vendor's graph of the work that `run` queues, if the vendor has graphs."""
+    """Return the vendor's graph of the work that `run` queues, if the vendor has graphs.
+
+    A backend may launch urgent work differently, so it is captured on a stream as urgent.
+    """
+    streams, priority = device.capture_streams, min(priority, device.priority_range.default)
     with device.capture_lock, device.active():
-        stream = device.capture_stream = device.capture_stream or device.create_stream(
-            device.priority_range.default
-        )
+        stream = streams[priority] = streams.get(priority) or device.create_stream(priority)
         return stream.capture(lambda: run(stream))
 
 
 class Recording:
     """The steps of a graph, the memory that they touch, and all that they need kept alive."""
 
-    def __init__(self, stream: object, queue: Queue) -> None:
+    def __init__(self, stream: object, queue: Queue, priority: int) -> None:
         self.stream = stream
         self.is_open = True
         self.calls: list[Call] = []
@@ -65,7 +67,7 @@ class Recording:
         self.faults: list[tuple[str, View]] = []
         """Operations with their fault words, which each replay fetches."""
         self.replay = MARKER
-        self._queue = queue
+        self._queue, self._priority = queue, priority
         self._temporaries: dict[Block, Allocation] = {}
         self._dropped: deque[Block] = deque()
         self._spare: list[Block] = []
@@ -122,7 +124,7 @@ class Recording:
             for step, buffers in calls:
                 step.run(stream, buffers, workspace if step.workspace_bytes else None)
 
-        native = capture_natively(device, run_list)
+        native = capture_natively(device, self._priority, run_list)
         if native is None:
             self.replay = Step("graph", "core:replay", run_list)
             return
