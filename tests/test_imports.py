@@ -71,4 +71,4 @@ def test_a_plain_network_loads_no_array_or_integer_operations():
     total, *modules = subprocess.check_output(command, text=True).split()
     loaded = {name.rpartition(".")[2] for name in modules if name.startswith("hal_core.")}
     assert float(total) == 512 and {"conv", "matmul"} <= loaded
-    assert not loaded & {"map", "reduce", "gather", "pad", "quantized_conv", "quantized_matmul"}
+    assert not loaded & {"map", "reduce", "gather", "pad", "softmax", "_quantized", "expression"}

@@ -1,3 +1,4 @@
+from ._rounding import ceil_div as ceil_div, pad_down as pad_down, pad_up as pad_up
 from .caching import (
     BoundedCache as BoundedCache,
     cache_directory as cache_directory,
@@ -44,18 +45,23 @@ from .launch import (
     LaunchLimits as LaunchLimits,
     LaunchRequest as LaunchRequest,
     NativeKernel as NativeKernel,
-    ceil_div as ceil_div,
-    pad_down as pad_down,
-    pad_up as pad_up,
 )
+from .operations._epilogue import Activation as Activation
 from .operations.attention import AttentionProblem as AttentionProblem
 from .operations.concat import ConcatProblem as ConcatProblem
+from .operations.conv import ConvProblem as ConvProblem, Direction as Direction
+from .operations.elementwise import (
+    ElementwiseKind as ElementwiseKind,
+    ElementwiseProblem as ElementwiseProblem,
+)
 from .operations.gather import GatherProblem as GatherProblem
 from .operations.group_norm import GroupNormProblem as GroupNormProblem
 from .operations.linear import LinearProblem as LinearProblem
 from .operations.map import MapProblem as MapProblem
+from .operations.matmul import MatmulProblem as MatmulProblem
 from .operations.norm import NormProblem as NormProblem
 from .operations.pad import PadProblem as PadProblem
+from .operations.pool import PoolKind as PoolKind, PoolProblem as PoolProblem
 from .operations.quantized_conv import QuantizedConvProblem as QuantizedConvProblem
 from .operations.quantized_linear import QuantizedLinearProblem as QuantizedLinearProblem
 from .operations.quantized_matmul import QuantizedMatmulProblem as QuantizedMatmulProblem
@@ -63,6 +69,7 @@ from .operations.reduce import ReduceProblem as ReduceProblem, Reduction as Redu
 from .operations.resize import ResizeProblem as ResizeProblem
 from .operations.scan import ScanProblem as ScanProblem
 from .operations.scatter import ScatterProblem as ScatterProblem
+from .operations.softmax import SoftmaxProblem as SoftmaxProblem
 from .operations.variance import VarianceProblem as VarianceProblem
 from .options import Options as Options
 from .plugin import (
@@ -71,17 +78,6 @@ from .plugin import (
     PluginInfo as PluginInfo,
 )
 from .problem import Problem as Problem, Role as Role
-from .problems import (
-    Activation as Activation,
-    ConvProblem as ConvProblem,
-    Direction as Direction,
-    ElementwiseKind as ElementwiseKind,
-    ElementwiseProblem as ElementwiseProblem,
-    MatmulProblem as MatmulProblem,
-    PoolKind as PoolKind,
-    PoolProblem as PoolProblem,
-    SoftmaxProblem as SoftmaxProblem,
-)
 from .specs import (
     MAX_ALIGNMENT as MAX_ALIGNMENT,
     NumberSpec as NumberSpec,

@@ -13,12 +13,12 @@ import numpy as np
 from hal_core.contract import ArgumentError, Call, TensorSpec
 from hal_core.contract._arguments import read_array
 from hal_core.contract._arrays import DType, as_dtype, is_float
-from hal_core.contract.operations._quantized import INPUTS, SCALES_AND_ZEROS, check_operands
 from hal_core.contract.operations.quantize import (
     BYTE_TYPES,
     DEQUANTIZE,
     QUANTIZE,
     QUANTIZED_TYPES,
+    SCALES_AND_ZEROS,
     check_type,
 )
 from hal_core.ops.operands import as_tensor, fits, is_number, number_operand
@@ -201,6 +201,8 @@ class LayerQuantization:
         activation: Any,
         stream: StreamState,
     ) -> None:
+        from hal_core.contract.operations._quantized import INPUTS, check_operands
+
         self._name, self._w_dtype, self._device = name, w.layout.spec.dtype, facade(stream.device)
         given, copies = _checked(name, quantization), {}
         for field in SCALES_AND_ZEROS:

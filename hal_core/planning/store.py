@@ -102,12 +102,14 @@ def _path(device: DeviceState, problem: Problem) -> Path:
 def _plain(value: Any) -> Any:
     """Return every field as JSON data. Those at their defaults are left out, so that a field
     which a later contract adds leaves the stored keys as they are."""
+    if isinstance(value, int | str):
+        return value
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
     if is_dataclass(value):
         stated = ((field, getattr(value, field.name)) for field in fields(value))
         return {f.name: _plain(item) for f, item in stated if not _is_default(item, f.default)}
-    if isinstance(value, tuple):
-        return [_plain(item) for item in value]
-    return value if isinstance(value, int | str) else getattr(value, "name", None) or repr(value)
+    return getattr(value, "name", None) or repr(value)
 
 
 def _is_default(item: object, default: object) -> bool:

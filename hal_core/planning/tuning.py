@@ -14,8 +14,8 @@ from typing import Any, cast
 import numpy as np
 
 from hal_core import contract
-from hal_core.contract import HalError, OutOfMemoryError, Problem, TensorSpec, reference
-from hal_core.contract.reference import Array
+from hal_core.contract import HalError, OutOfMemoryError, Problem, TensorSpec
+from hal_core.contract._arrays import REDUCED_PRECISION_TOLERANCE, Array, relative_error
 from hal_core.planning.batching import batch_of, with_batch
 from hal_core.planning.search import EntryCandidate, Search
 from hal_core.runtime.copies import blocking, with_host
@@ -144,7 +144,7 @@ class _Trial:
         for name, result, expected in zip(outputs, results, self._expected, strict=True):
             tolerance, dtype = self._problem.tolerance(name), result.dtype
             if candidate.entry.reduced_precision:
-                tolerance = max(tolerance, reference.REDUCED_PRECISION_TOLERANCE)
+                tolerance = max(tolerance, REDUCED_PRECISION_TOLERANCE)
             if tolerance and dtype.kind in "iu":
                 tolerance /= float(np.abs(expected.astype(np.float64)).max()) or 1.0
             elif tolerance:
@@ -154,7 +154,7 @@ class _Trial:
             expected = np.atleast_1d(expected if tolerance else expected.astype(dtype))
             result, period = np.atleast_1d(result), len(expected)
             parts = (result[first : first + period] for first in range(0, len(result), period))
-            error = max(reference.relative_error(part, expected[: len(part)]) for part in parts)
+            error = max(relative_error(part, expected[: len(part)]) for part in parts)
             if not error <= tolerance:
                 raise contract.UnsupportedError(f"its result is wrong (relative error {error:.3g})")
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from hal_core.contract import DeviceInfo, DeviceUsage, LaunchConfig, LaunchLimits, PriorityRange
+from hal_core import contract
+from hal_core.contract import DeviceInfo, DeviceUsage, PriorityRange
 from hal_core.contract._arguments import as_flag, as_shape
 from hal_core.contract._arrays import as_dtype
 from hal_core.contract._recovery import recovering
@@ -374,13 +375,13 @@ class Device:
         state.pinned_pool.empty()
 
     @property
-    def launch_limits(self) -> LaunchLimits:
+    def launch_limits(self) -> contract.LaunchLimits:
         """What a kernel launch may ask for now. UnsupportedError if it launches no kernels."""
         return Launcher(device_state(self)).limits()
 
     def launch_config(
         self, items: int, *, kernel: Kernel | None = None, cooperative: bool = False
-    ) -> LaunchConfig:
+    ) -> contract.LaunchConfig:
         """Size a launch.
 
         Args:

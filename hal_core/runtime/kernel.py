@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hal_core.contract import ArgumentError, BoundedCache, LaunchConfig, NativeKernel
+from hal_core import contract
+from hal_core.contract import ArgumentError, BoundedCache
 from hal_core.contract._recovery import recovering
 from hal_core.runtime.engine.device_state import DeviceState
 from hal_core.runtime.engine.launching import Launcher, illegality
@@ -41,15 +42,15 @@ class Kernel:
         self._launcher = Launcher(state)
         self._native = self._launcher.load_kernel(code, name)
         self._entry = f"{device.info.backend}:kernel"
-        self._sized: BoundedCache[int, LaunchConfig] = BoundedCache(64)
-        self._legal: BoundedCache[int, LaunchConfig] = BoundedCache(64)
+        self._sized: BoundedCache[int, contract.LaunchConfig] = BoundedCache(64)
+        self._legal: BoundedCache[int, contract.LaunchConfig] = BoundedCache(64)
         """By their ids, the configurations that were found to be within the device's limits."""
 
     def __call__(
         self,
         *args: Any,
         items: int | None = None,
-        config: LaunchConfig | None = None,
+        config: contract.LaunchConfig | None = None,
         reads: Sequence[Any] = (),
         stream: Stream | None = None,
     ) -> Event:
@@ -116,7 +117,9 @@ class Kernel:
             raise ArgumentError(f"{what} is read-only. List it in `reads` if it is only read.")
         return view
 
-    def _configure(self, items: int | None, config: LaunchConfig | None) -> LaunchConfig:
+    def _configure(
+        self, items: int | None, config: contract.LaunchConfig | None
+    ) -> contract.LaunchConfig:
         if (items is None) == (config is None):
             raise ArgumentError(f"{self.name}: give either `items` or `config`.")
         if items is not None:
@@ -125,17 +128,18 @@ class Kernel:
                 known = self._launcher.launch_config(items, self._native, False)
                 self._sized.put(int(items), known)
             return known
-        if not isinstance(config, LaunchConfig):
-            raise ArgumentError(f"{self.name}: the config is {config!r}, not a LaunchConfig.")
-        if id(config) not in self._legal:
+        known = self._legal.get(id(config))
+        if known is None:
+            if not isinstance(config, contract.LaunchConfig):
+                raise ArgumentError(f"{self.name}: the config is {config!r}, not a LaunchConfig.")
             fault = illegality(config, self._launcher.limits())
             if fault:
                 raise ArgumentError(f"{self.name}: {fault} on {self.device}. Use `launch_config`.")
-            self._legal.put(id(config), config)
-        return config
+            known = self._legal.put(id(config), config)
+        return known
 
 
-def native_kernel(kernel: Kernel, device: Device) -> NativeKernel:
+def native_kernel(kernel: Kernel, device: Device) -> contract.NativeKernel:
     """Return the plugin's side of a kernel that must be this device's."""
     if not (isinstance(kernel, Kernel) and kernel.device is device):
         raise ArgumentError(f"launch_config: {kernel!r} is not a kernel of {device}.")

@@ -14,14 +14,17 @@ from hal_core.contract.calls import Call
 from hal_core.contract.expression import Value, apply
 from hal_core.contract.forms import Form, Place, Steps
 from hal_core.contract.operations._epilogue import Activation, activate, as_activation
-from hal_core.contract.operations.quantize import BYTE_TYPES, check_type, dequantized, quantized
+from hal_core.contract.operations.quantize import (
+    BYTE_TYPES,
+    SCALES_AND_ZEROS,
+    check_type,
+    dequantized,
+    quantized,
+)
 from hal_core.contract.options import Options
 from hal_core.contract.problem import Problem, Role
 from hal_core.contract.specs import NumberSpec, TensorSpec
 
-SCALES_AND_ZEROS = tuple(
-    f"{operand}_{what}" for operand in ("x", "w", "y", "residual") for what in ("scale", "zero")
-)
 INPUTS = ("x", "w", "bias", "residual", *SCALES_AND_ZEROS)
 
 _GREATEST_SUM = 2**31 - 1

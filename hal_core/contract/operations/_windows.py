@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from hal_core.contract._arguments import as_integers, is_sequence
 from hal_core.contract._arrays import Array, np
+from hal_core.contract._rounding import ceil_div
 from hal_core.contract.calls import Call
 from hal_core.contract.errors import ArgumentError
 from hal_core.contract.forms import Form, Rewrite, layouts
-from hal_core.contract.launch import ceil_div
 from hal_core.contract.specs import TensorSpec, channels_last_order
 
 Sizes: TypeAlias = int | Sequence[int]

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from hal_core.contract._arrays import FLOAT_TYPES, Array, as_dtype, is_float, np, wide
+from hal_core.contract._rounding import ceil_div
 from hal_core.contract.calls import Call, Operation
 from hal_core.contract.forms import WIDEN, Form, Rewrite, restaged
-from hal_core.contract.launch import ceil_div
 from hal_core.contract.operations import _windows as windows
 from hal_core.contract.operations.quantize import BYTE_TYPES
 from hal_core.contract.problem import Problem, Role

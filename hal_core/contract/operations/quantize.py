@@ -8,14 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 from hal_core.contract._arrays import DType, as_dtype, is_float, np
 from hal_core.contract.calls import Call, Operation
-from hal_core.contract.expression import Value
 from hal_core.contract.specs import TensorSpec
 
 if TYPE_CHECKING:
+    from hal_core.contract.expression import Value
     from hal_core.contract.operations.map import MapProblem
 
 BYTE_TYPES = ("int8", "uint8")
 QUANTIZED_TYPES = (*BYTE_TYPES, "int16", "uint16", "int32")
+SCALES_AND_ZEROS = tuple(
+    f"{operand}_{what}" for operand in ("x", "w", "y", "residual") for what in ("scale", "zero")
+)
 
 
 def quantized(x: Value, scale: Value, zero_point: Value) -> Value:

@@ -5,16 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from hal_core.contract import (
-    ArgumentError,
-    LaunchConfig,
-    LaunchLimits,
-    LaunchRequest,
-    NativeKernel,
-    PluginError,
-    UnsupportedError,
-    ceil_div,
-)
+from hal_core import contract
+from hal_core.contract import ArgumentError, PluginError, UnsupportedError, ceil_div
 from hal_core.contract._arguments import as_integer
 from hal_core.runtime.engine.device_state import DeviceState
 
@@ -27,7 +19,7 @@ class Launcher:
     def __init__(self, device: DeviceState) -> None:
         self._device = device
 
-    def load_kernel(self, code: object, name: str) -> NativeKernel:
+    def load_kernel(self, code: object, name: str) -> contract.NativeKernel:
         """Load a kernel from the vendor's own form of code."""
         if not isinstance(name, str) or not name or "\0" in name:
             raise ArgumentError(f"kernel: the name is {name!r}, but must be that of a function.")
@@ -38,7 +30,7 @@ class Launcher:
             raise UnsupportedError(f"The backend of {device.info} cannot load kernels.")
         return native
 
-    def limits(self) -> LaunchLimits:
+    def limits(self) -> contract.LaunchLimits:
         """Read the device's limits."""
         device = self._device
         with device.active():
@@ -48,14 +40,16 @@ class Launcher:
         return limits
 
     def launch_config(
-        self, items: int, kernel: NativeKernel | None, cooperative: bool
-    ) -> LaunchConfig:
+        self, items: int, kernel: contract.NativeKernel | None, cooperative: bool
+    ) -> contract.LaunchConfig:
         """Have the plugin size a launch, or size it from the limits, and check the result."""
         items = as_integer(items, "launch_config: the number of items")
         if not 0 <= items < 2**63:
             raise ArgumentError(f"launch_config: {items} items; there must be 0 to 2**63 - 1.")
         device, limits = self._device, self.limits()
-        request = LaunchRequest(items=max(items, 1), kernel=kernel, cooperative=bool(cooperative))
+        request = contract.LaunchRequest(
+            items=max(items, 1), kernel=kernel, cooperative=bool(cooperative)
+        )
         with device.active():
             config = device.plugin.launch_config(device.context, request)
         config = config or _size_from_limits(request, limits)
@@ -70,20 +64,22 @@ class Launcher:
         return config if items else replace(config, items_per_worker=0)
 
 
-def _size_from_limits(request: LaunchRequest, limits: LaunchLimits) -> LaunchConfig:
+def _size_from_limits(
+    request: contract.LaunchRequest, limits: contract.LaunchLimits
+) -> contract.LaunchConfig:
     most_workers = limits.max_cooperative_workers if request.cooperative else request.items
     block = min(_USUAL_BLOCK, limits.max_block[0], limits.max_block_workers, most_workers)
     blocks = min(ceil_div(request.items, block), limits.max_grid[0])
     if request.cooperative:
         blocks = min(blocks, most_workers // block)
-    return LaunchConfig(
+    return contract.LaunchConfig(
         grid=(blocks, 1, 1),
         block=(block, 1, 1),
         items_per_worker=ceil_div(request.items, blocks * block),
     )
 
 
-def illegality(config: LaunchConfig, limits: LaunchLimits) -> str | None:
+def illegality(config: contract.LaunchConfig, limits: contract.LaunchLimits) -> str | None:
     """Say what is wrong with a configuration, if anything."""
     for name, sizes, most in (
         ("grid", config.grid, limits.max_grid),

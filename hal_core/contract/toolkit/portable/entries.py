@@ -8,10 +8,10 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from hal_core.contract._rounding import ceil_div
 from hal_core.contract.caching import BoundedCache
 from hal_core.contract.context import Buffer
 from hal_core.contract.entries import Entry, Run
-from hal_core.contract.launch import ceil_div
 from hal_core.contract.operations.conv import ConvProblem
 from hal_core.contract.operations.elementwise import ElementwiseProblem
 from hal_core.contract.operations.gather import GatherProblem

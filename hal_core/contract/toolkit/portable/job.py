@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from hal_core.contract._arrays import DType, as_dtype, is_float
 from hal_core.contract._promotion import computed_in
+from hal_core.contract._rounding import pad_up
 from hal_core.contract.expression import Expression
-from hal_core.contract.launch import pad_up
 from hal_core.contract.problem import Problem
 from hal_core.contract.specs import TensorSpec
 
