@@ -7,8 +7,6 @@ import os
 import re
 from pathlib import Path
 
-import psutil
-
 from hal_core.contract import DeviceInfo, DeviceUsage, LibraryInfo
 from hal_cpu import host
 
@@ -16,7 +14,7 @@ from hal_cpu import host
 def describe() -> DeviceInfo:
     """Describe the CPU. `cores` and `total_memory` are what this process may use."""
     cores = host.usable_cores()
-    physical = psutil.cpu_count(logical=False)
+    physical = host.physical_cores()
     return DeviceInfo(
         backend="cpu",
         index=0,
@@ -25,12 +23,14 @@ def describe() -> DeviceInfo:
         is_accelerator=False,
         compute_units=min(physical, cores) if physical else None,
         cores=cores,
-        total_memory=_within_limit(psutil.virtual_memory().total),
+        total_memory=_within_limit(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")),
     )
 
 
 def usage() -> DeviceUsage:
     """Return the load. Utilisation is the last minute's, since a fresh sample would take time."""
+    import psutil
+
     load = psutil.getloadavg()[0] / (os.cpu_count() or 1)
     free = _within_limit(psutil.virtual_memory().available)
     return DeviceUsage(free_memory=free, utilization=min(load, 1.0))

@@ -40,6 +40,16 @@ def usable_cores(root: Path = _ROOT) -> int:
     return max(cores, 1)
 
 
+def physical_cores(root: Path = _ROOT) -> int | None:
+    """Count the machine's cores. Linux is asked directly, since psutil is slow to import."""
+    lists = root.glob("sys/devices/system/cpu/cpu[0-9]*/topology/core_cpus_list")
+    if cores := set(map(read_text, lists)):
+        return len(cores)
+    import psutil
+
+    return psutil.cpu_count(logical=False)
+
+
 def memory_limit(root: Path = _ROOT) -> int | None:
     """Return the tightest memory limit of this process's cgroups, in bytes."""
     texts = (

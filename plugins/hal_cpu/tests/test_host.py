@@ -4,6 +4,7 @@ import mmap
 import os
 
 import numpy as np
+import psutil
 import pytest
 
 import hal_core as hal
@@ -76,6 +77,19 @@ def test_a_bad_thread_count_is_refused(open_cpu, setting):
 def test_listing_the_cpu_loads_no_llvm_and_gives_the_same_uuid_everywhere(python):
     said = python("print(hal.device_info('cpu').uuid, 'llvmlite' in sys.modules)")
     assert said == f"{hal.device_info('cpu').uuid} False"
+
+
+def test_threads_of_one_core_count_once(tmp_path):
+    for number, siblings in enumerate(["0,3", "1,4", "2", "0,3", "1,4"]):
+        folder = tmp_path / f"sys/devices/system/cpu/cpu{number}/topology"
+        folder.mkdir(parents=True)
+        (folder / "core_cpus_list").write_text(siblings + "\n")
+    assert host.physical_cores(tmp_path) == 3
+
+
+def test_cores_are_counted_as_in_stored_tuning_results(tmp_path):
+    """Their keys hold psutil's count."""
+    assert host.physical_cores() == host.physical_cores(tmp_path) == psutil.cpu_count(logical=False)
 
 
 def test_more_memory_than_the_machine_has_is_refused():
